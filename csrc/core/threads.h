@@ -1,0 +1,46 @@
+// Parallel work on a borrowed pool: torch's in the extension, plain threads in native tests.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+namespace rknn {
+
+struct ThreadPool {
+  using Task = void (*)(const void* context);
+  int (*size)();
+  // Runs `task` up to `count` times, at least once, in parallel or not, and waits for them all.
+  void (*launch)(int count, Task task, const void* context);
+};
+
+// Until this is called, all work is serial.
+void set_thread_pool(ThreadPool pool);
+
+// How many workers may run: 1 inside a worker, and in a forked child, whose pool has no threads.
+int max_workers();
+
+void run_workers(int count, ThreadPool::Task task, const void* context);
+
+// Runs `worker` on up to `count` threads. Workers claim their work from a counter, so that a slow
+// core holds nobody up. An exception from any of them is rethrown here.
+template <class Worker>
+void run_workers(int count, const Worker& worker) {
+  if (count <= 1) return worker();
+  run_workers(
+      count, [](const void* context) { (*static_cast<const Worker*>(context))(); }, &worker);
+}
+
+// Calls body(begin, end) on pieces of [0, count) that are `grain` long, the last excepted.
+template <class Body>
+void parallel_for(int64_t count, int64_t grain, const Body& body) {
+  const int64_t pieces = (count + grain - 1) / grain;
+  std::atomic<int64_t> next = 0;
+  run_workers(pieces > 1 ? std::min<int64_t>(pieces, max_workers()) : 1, [&] {
+    for (int64_t begin; (begin = next.fetch_add(grain, std::memory_order_relaxed)) < count;) {
+      body(begin, std::min(begin + grain, count));
+    }
+  });
+}
+
+}  // namespace rknn
