@@ -1,0 +1,13 @@
+// The one entry to every product: picks an engine and runs it.
+#pragma once
+
+#include <span>
+
+#include "core/gemm.h"
+
+namespace rknn {
+
+// The products are independent, `follows_previous` aside, and share their parallel regions.
+void run(std::span<const Gemm> gemms);
+
+}  // namespace rknn

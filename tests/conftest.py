@@ -1,0 +1,22 @@
+import hypothesis
+import pytest
+import torch
+
+import torch_rknn
+from torch_rknn._native import control
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=torch_rknn.kernel_sets())
+def kernel_set(request):
+    """Runs a test once on each kernel set of this CPU."""
+    before = torch_rknn.kernel_set()
+    yield control("kernel_set", request.param)
+    control("kernel_set", before)
