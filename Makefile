@@ -22,6 +22,10 @@ demo: build
 test: build
 	$(PYTHON) -m pytest -q
 
+# For example: make bench BENCH="linear --quick --scheme w4a8"
+bench: build
+	$(PYTHON) -m torch_rknn bench --chart build/bench.svg $(BENCH)
+
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 lint: $(VENV)/ready
