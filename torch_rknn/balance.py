@@ -1,0 +1,84 @@
+"""How a layer's weight is recast before rounding: its balance, signs, rotation and error feedback.
+
+Balance and signs use only operations that IEEE 754 rounds exactly, so every machine packs the same bytes.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+GROUP = 32  # kGroupK and kMaxRotation of csrc/core/format.h
+MAX_ROTATION = 512
+
+# A channel counts as having at least this share of the mean energy. So one that was silent during
+# calibration keeps accurate weights, and a column of zeros a finite balance.
+_ENERGY_FLOOR = 1 / 256
+_DAMPING = 0.02
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What calibration saw of a layer's input rows. A common factor does not matter."""
+
+    energies: Tensor  # [k], each channel's sum of squares
+    gram: Tensor | None = None  # [k, k], the sum of outer products; given, it turns error feedback on
+
+    def check(self, k: int) -> None:
+        for values, shape in ((self.energies, [k]), (self.gram, [k, k])):
+            if values is not None and list(values.shape) != shape:
+                raise ValueError(f"expected statistics of shape {shape}, got {list(values.shape)}")
+        if not (self.energies.isfinite() & (self.energies >= 0)).all():
+            raise ValueError("expected finite calibration inputs, but this layer met an infinity or NaN")
+
+
+def padded(k: int) -> int:
+    return -(-k // GROUP) * GROUP
+
+
+def rotation_block(k: int) -> int:
+    return math.gcd(padded(k), MAX_ROTATION)
+
+
+def _relative(energies: np.ndarray) -> np.ndarray:
+    total = math.fsum(energies.tolist())
+    return energies * (len(energies) / total) + _ENERGY_FLOOR if total else np.ones_like(energies)
+
+
+def choose_input_scales(
+    weight_energies: Tensor, statistics: Statistics | None, seed: int, shared: bool
+) -> Tensor:
+    k = len(weight_energies)
+    ratio = _relative(weight_energies.numpy())
+    if statistics is not None:
+        ratio = ratio / _relative(statistics.energies.double().numpy())
+    scales = np.ones(padded(k))
+    scales[:k] = np.sqrt(np.sqrt(ratio))
+    bits = np.unpackbits(
+        np.frombuffer(hashlib.shake_128(str(seed).encode()).digest(len(scales) // 8), np.uint8)
+    )
+    return torch.from_numpy(np.where(bits, -scales, scales) / math.sqrt(rotation_block(k))).float()
+
+
+def feedback_matrix(gram: Tensor, input_scales: Tensor) -> Tensor | None:
+    """The factors that csrc/quantize/weights.h describes, in one new matrix; None if every input was zero."""
+    k, size = len(gram), len(input_scales)
+    if not gram.diagonal().any():
+        return None
+    hessian = input_scales.new_zeros(size, size)
+    hessian[:k, :k] = gram
+    hessian.div_(hessian.diagonal().max()).mul_(input_scales).mul_(input_scales[:, None])
+    block = rotation_block(k)
+    hadamard = hessian.new_ones(1, 1)
+    while len(hadamard) < block:
+        hadamard = torch.kron(hessian.new_tensor([[1, 1], [1, -1]]), hadamard)
+    for rows in hessian.split(block):
+        rows.copy_(hadamard @ (rows.view(-1, block) @ hadamard).view_as(rows))
+    hessian.div_(hessian.diagonal().mean()).diagonal().add_(_DAMPING)
+    torch.linalg.cholesky(hessian.mT, out=hessian.mT)  # column-major, so LAPACK works in place
+    pivots = hessian.diagonal().clone()
+    hessian.div_(pivots[:, None]).diagonal().copy_(pivots.square())
+    return hessian
