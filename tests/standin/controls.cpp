@@ -1,0 +1,88 @@
+#include "controls.h"
+
+#include <fcntl.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <sstream>
+
+#include "abi.h"
+#include "hardware.h"
+
+namespace standin {
+namespace {
+
+void apply(Settings& to, const std::string& key, const std::string& value) {
+  if (key == "chip") return to.chip.set(chip_index(value));
+  if (key == "witness") {
+    return to.witness_fd.set(open(value.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  }
+#define X(name, initial) \
+  if (key == #name) return to.name.set(std::stoll(value, nullptr, 0));
+  STANDIN_SETTINGS(X)
+#undef X
+  fatal("no setting is called " + key);
+}
+
+void apply(Settings& to, const char* text) {
+  std::istringstream words(text);
+  for (std::string word; words >> word;) {
+    const size_t equals = word.find('=');
+    apply(to, word.substr(0, equals), word.substr(equals + 1));
+  }
+}
+
+}  // namespace
+
+Counters counters;
+
+Settings& settings() {
+  static Settings current;
+  [[maybe_unused]] static const bool configured = [] {
+    if (const char* text = std::getenv("RKNN_STANDIN")) apply(current, text);
+    return true;
+  }();
+  return current;
+}
+
+bool fails_now(Number& countdown) {
+  if (countdown == 0) return false;
+  // It skips zero, which means off, and stays negative while calls fail.
+  if (countdown.add(-1) > 0) return false;
+  countdown.set(-1);
+  if (settings().failures.add(-1) < 0) return false;
+  counters.injected.add();
+  return true;
+}
+
+int refuse(int status) {
+  counters.refusals.add();
+  return status;
+}
+
+int violation(const std::string& what) {
+  counters.violations.add();
+  std::fprintf(stderr, "stand-in librknnrt: violation: %s\n", what.c_str());
+  return kBadParameter;
+}
+
+void fatal(const std::string& what) {
+  std::fprintf(stderr, "stand-in librknnrt: fatal: %s\n", what.c_str());
+  std::abort();
+}
+
+STANDIN_EXPORT void standin_configure(const char* text) { apply(settings(), text); }
+
+// JSON, valid until this thread's next call.
+STANDIN_EXPORT const char* standin_counters() {
+  thread_local std::string text;
+  text.clear();
+#define X(name) text += ", \"" #name "\": " + std::to_string(counters.name);
+  STANDIN_COUNTERS(X)
+#undef X
+  text[0] = '{';
+  text += '}';
+  return text.c_str();
+}
+
+}  // namespace standin
