@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 Call = Callable[[], object]
+Name = TypeVar("Name")
 
 _WAKE_SECONDS = 0.001  # untimed calls at the start of a turn, while a pool's threads wake
 _LONG_CALL_SECONDS = 0.02  # beyond this, waking and cold caches are lost in the call itself
@@ -22,13 +24,15 @@ def seconds_taken(call: Call, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def race(contenders: Mapping[str, Call], *, rounds: int = 5, turn_seconds: float = 0.01) -> dict[str, float]:
+def race(
+    contenders: Mapping[Name, Call], *, rounds: int = 5, turn_seconds: float = 0.01
+) -> dict[Name, float]:
     """Each contender's seconds per call: the median of `rounds` turns, after a first call that is not timed.
 
     A turn lasts about `turn_seconds`, or one call if that is longer.
     """
     latest = {name: seconds_taken(call) for name, call in contenders.items()}
-    turns: dict[str, list[float]] = {name: [] for name in contenders}
+    turns: dict[Name, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
             _await_idle_threads()
