@@ -108,6 +108,19 @@ RKNN_INLINE V swap_lanes(V value) {
   return shuffle<[](int lane) { return lane ^ kDistance; }>(value, value);
 }
 
+// The even (kOdd = 0) or odd lanes of a followed by b.
+template <int kOdd, class V>
+RKNN_INLINE V unzip(V a, V b) {
+  return shuffle<[](int lane) { return 2 * lane + kOdd; }>(a, b);
+}
+
+// Lanes of a and b in turn, from their low (kHigh = 0) or high halves.
+template <int kHigh, class V>
+RKNN_INLINE V zip(V a, V b) {
+  constexpr int kCount = sizeof(V) / sizeof(a[0]);
+  return shuffle<[](int lane) { return lane / 2 + lane % 2 * kCount + kHigh * kCount / 2; }>(a, b);
+}
+
 template <int kDistance = kLanes / 2, class V, class Combine>
 RKNN_INLINE auto reduce(V value, Combine combine) {
   value = combine(value, swap_lanes<kDistance>(value));

@@ -13,7 +13,8 @@ namespace rknn {
 struct RowStats {
   // NaN for a row that holds an infinity or NaN and went to int8 or fp16; it is written as zeros.
   float scale;
-  // Of the values as written: `sum` for an integer product, else `float_sum`.
+  // Of the values as written: `sum` for an integer product, else `float_sum` if the epilogue has
+  // zero points.
   int32_t sum;
   float float_sum;
 };
@@ -24,7 +25,7 @@ struct Cells {
   // Integer products: kInt8, or kInt16 with the same values. Float products: kFloat32, or kFloat16,
   // scaled by a power of two so that the row cannot overflow.
   DType dtype;
-  int32_t cell;  // 4, 8, 16 or 32
+  int32_t cell;  // 4, 8, 16 or 32 values, and at least 8 bytes
   int64_t rows;
 };
 
@@ -43,15 +44,21 @@ struct Region {
   int64_t row, rows, column, columns;
 };
 
-struct Stages {
+// The two halves of Stages, each from its own file.
+struct InputStages {
   // Prepares input row `row` as row `slot` of `cells`, padding included.
   RowStats (*prologue)(const Gemm& gemm, int64_t row, const Cells& cells, int64_t slot);
 
-  // Writes `region` of the output. `sums` and `stats` start at the region's first row and column.
-  void (*epilogue)(const Gemm& gemm, const Region& region, const Sums& sums, const RowStats* stats);
-
   // The unnormalised Hadamard transform, in place, of each `block` of `count` values.
   void (*rotate)(float* values, int64_t count, int32_t block);
+
+  template <Isa>
+  static InputStages of();
+};
+
+struct Stages : InputStages {
+  // Writes `region` of the output. `sums` and `stats` start at the region's first row and column.
+  void (*epilogue)(const Gemm& gemm, const Region& region, const Sums& sums, const RowStats* stats);
 
   template <Isa>
   static const Stages& of();
