@@ -1,0 +1,55 @@
+// Some rows of one Gemm, on one thread at a time: their prologue, and any columns of their result.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "core/stages.h"
+#include "cpu/kernels.h"
+
+namespace rknn::cpu {
+
+class Product {
+ public:
+  Product(const Gemm& gemm, int64_t row, int64_t rows);
+
+  // How many rows of `gemm` one Product should take at most.
+  static int64_t max_rows(const Gemm& gemm);
+
+  // How many columns one call of `compute` should take, given time for that many.
+  int64_t best_columns() const;
+
+  // The prepared rows lie in memory of this size, which the caller owns and may share.
+  int64_t bytes() const { return bytes_; }
+  int64_t tiles() const { return tiles_; }
+  void prepare(uint8_t* prepared, int64_t tile) const;
+
+  // `column` is a multiple of 32, and every tile has been prepared.
+  void compute(const uint8_t* prepared, int64_t column, int64_t columns) const;
+
+ private:
+  struct Piece {
+    int64_t column, depth, groups;
+  };
+  // Rows are evened out: thirteen run as seven and six.
+  int64_t first_row(int64_t tile) const {
+    return tile * (rows_ / tiles_) + std::min(tile, rows_ % tiles_);
+  }
+  int64_t groups_at(int64_t depth) const;
+  std::span<const uint8_t> stored(int64_t column, int64_t depth) const;
+  void multiply(const uint8_t* prepared, const Piece& piece, const Block& weights,
+                std::span<const uint8_t> ahead, uint32_t* sums, int64_t sums_stride) const;
+
+  const Gemm* gemm_;
+  const Kernels* kernels_;
+  const Arithmetic* arithmetic_;
+  const Reader* reader_;  // null for plain [K, N] weights
+  const Kernel* kernel_;
+  int64_t row_, rows_, tiles_;
+  int64_t max_groups_;  // of one call of the kernel
+  // Prepared memory: the tiles' inputs, then at these offsets each row's stats, the start of its
+  // sums, and the tiles' group offsets.
+  int64_t stats_, starts_, group_offsets_, bytes_;
+};
+
+}  // namespace rknn::cpu

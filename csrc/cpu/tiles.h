@@ -1,0 +1,183 @@
+// The two K loops. In one a lane is a channel; in the other a vector runs along a channel.
+#pragma once
+
+#include <bit>
+
+#include "cpu/kernels.h"
+#include "cpu/math.h"
+
+namespace rknn::cpu {
+namespace {
+
+// Spreads a tile's prefetches evenly over `count` calls.
+class Prefetcher {
+ public:
+  RKNN_INLINE Prefetcher(const Tile& tile, uint32_t count)
+      : next_(reinterpret_cast<uintptr_t>(tile.ahead)),
+        step_(min<uint32_t>(64, (uint32_t(tile.ahead_bytes) + count - 1) / count)) {}
+
+  template <int kCalls = 1>
+  RKNN_INLINE void advance() {
+    unroll<kCalls>([&](auto) RKNN_INLINE_LAMBDA {
+      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);  // into L2
+      next_ += step_;
+    });
+  }
+
+ private:
+  uintptr_t next_, step_;
+};
+
+template <int kRows, int kVectors, class Body>
+RKNN_INLINE void each_sum(Body body) {
+  unroll<kRows * kVectors>([&](auto i) RKNN_INLINE_LAMBDA { body(i / kVectors, i % kVectors); });
+}
+
+// What the sums of `row` from `channel` on are added to.
+template <class V>
+RKNN_INLINE V earlier_sums(const Tile& tile, int row, int channel) {
+  if (tile.starts) return V(tile.starts[row] + Vector<uint32_t, sizeof(V) / 4>{});
+  return load<V>(tile.sums + row * tile.sums_stride + channel);
+}
+
+constexpr int fitting(int budget, int rows, int most) {
+  return min<int>(most, std::bit_floor(unsigned(max(1, budget / rows))));
+}
+
+// For panels and stepped weights: no horizontal sum, and each decoded vector serves every row.
+template <class Source, int kRows, int kBudget>
+void lane_tile(const Tile& arguments) {
+  using Sum = typename Source::Sum;
+  constexpr int kVectors = fitting(kBudget, kRows, kBlockN / kLanes);
+  constexpr int kPasses = kBlockN / (kVectors * kLanes);
+  constexpr int kRun = Source::kPerWord == 4 ? kGroupK : 8;  // of K, that is unrolled
+  constexpr int kWords = kRun / Source::kPerWord;
+  constexpr int kRunBytes = kRun / Source::kPerLine * kLineBytes;
+  // Stepped weights come from memory at the rate that they are read, and panels much more slowly.
+  constexpr int kPrefetches =
+      Source::kPerLine == 8 ? max(1, kRunBytes / 64 / kPasses) : max(1, kWords * kLanes / 16);
+
+  const Tile tile = arguments;
+  Prefetcher prefetcher(tile, kPasses * tile.groups * (kGroupK / kRun) * kPrefetches);
+#pragma GCC unroll 1
+  for (int channel = 0; channel < kBlockN; channel += kVectors * kLanes) {
+    const auto* input = static_cast<const typename Source::Scalar*>(tile.input);
+    const uint8_t* weights = tile.weights.data + 4 * channel;
+    Sum sums[kRows][kVectors] = {};
+    int64_t group = 0;
+    do {
+      typename Source::Steps steps[kVectors];
+      typename Source::Partial partials[kRows][kVectors];
+      if constexpr (Source::kPerLine == 8) {
+        const int8_t* from = tile.weights.steps + group * kBlockN + channel;
+        __builtin_prefetch(from + 8 * kBlockN);
+        unroll<kVectors>(
+            [&](auto v) RKNN_INLINE_LAMBDA { steps[v] = Source::read_steps(from + v * kLanes); });
+      }
+      each_sum<kRows, kVectors>([&](int r, int v) RKNN_INLINE_LAMBDA {
+        partials[r][v] = Source::open(
+            sums[r][v], Source::kOffsetsGroups ? tile.group_offsets + group * kRows + r : nullptr);
+      });
+#pragma GCC unroll 1
+      for (int run = 0; run < kGroupK / kRun; ++run, input += kRun, weights += kRunBytes) {
+        unroll<kWords>([&](auto word) RKNN_INLINE_LAMBDA {
+          prefetcher.advance<(word + 1) * kPrefetches / kWords - word * kPrefetches / kWords>();
+          Sum decoded[kVectors];
+          unroll<kVectors>([&](auto v) RKNN_INLINE_LAMBDA {
+            decoded[v] = Source::template word<word>(weights + v * kVectorBytes, steps[v]);
+          });
+          each_sum<kRows, kVectors>([&](int r, int v) RKNN_INLINE_LAMBDA {
+            partials[r][v] =
+                Source::template dot_word<word>(partials[r][v], decoded[v], input + r * kGroupK);
+          });
+        });
+      }
+      input += (kRows - 1) * kGroupK;
+      each_sum<kRows, kVectors>([&](int r, int v) RKNN_INLINE_LAMBDA {
+        sums[r][v] = Source::close(sums[r][v], partials[r][v], steps[v]);
+      });
+    } while (++group < tile.groups);
+
+    each_sum<kRows, kVectors>([&](int r, int v) RKNN_INLINE_LAMBDA {
+      const int first = channel + v * kLanes;
+      store(tile.sums + r * tile.sums_stride + first,
+            Source::finish(sums[r][v]) + earlier_sums<Sum>(tile, r, first));
+    });
+  }
+}
+
+// Adds neighbouring lanes, kLevels times over. The totals fill the first vectors, in order.
+template <int kLevels, int kCount, class V>
+RKNN_INLINE void fold(V* sums) {
+  if constexpr (kLevels > 0) {
+    unroll<(kCount + 1) / 2>([&](auto i) RKNN_INLINE_LAMBDA {
+      const V a = sums[2 * i], b = sums[min(2 * i + 1, kCount - 1)];
+      sums[i] = unzip<0>(a, b) + unzip<1>(a, b);
+    });
+    fold<kLevels - 1, (kCount + 1) / 2>(sums);
+  }
+}
+
+// Where the vector at `depth` within a group starts.
+template <class Stored>
+RKNN_INLINE const Stored* weights_at(const Block& block, const uint8_t* group, int channel,
+                                     int depth) {
+  return reinterpret_cast<const Stored*>(group + channel * block.channel +
+                                         depth / 16 * block.half) +
+         depth % 16;
+}
+
+// For native tiles and plain [N, K] weights, read in place: one horizontal sum for each output.
+template <class Math, class Stored, int kRows, int kBudget>
+void dot_tile(const Tile& arguments) {
+  using Sum = typename Math::Sum;
+  constexpr int kShared = kLanes * Math::kPerWord / Math::kPerVector;  // channels in a vector
+  constexpr int kVectors = fitting(kBudget, kRows, 8 / kShared);
+  constexpr int kChannels = kVectors * kShared;
+  constexpr int kPrefetches = max<int>(1, kChannels * kGroupK * sizeof(Stored) / 64);
+
+  const Tile tile = arguments;
+  const Block& block = tile.weights;
+  Prefetcher prefetcher(tile, kBlockN / kChannels * tile.groups * kPrefetches);
+#pragma GCC unroll 1
+  for (int channel = 0; channel < kBlockN; channel += kChannels) {
+    const auto* input = static_cast<const typename Math::Scalar*>(tile.input);
+    const uint8_t* weights =
+        block.data + arguments.weights.octets[channel / 8] + channel % 8 * block.channel;
+    Sum sums[kRows * kVectors] = {};
+    int64_t groups = tile.groups;
+    do {
+      prefetcher.advance<kPrefetches>();
+      unroll<kGroupK / Math::kPerVector>([&](auto part) RKNN_INLINE_LAMBDA {
+        constexpr int kDepth = part * Math::kPerVector;
+        Sum decoded[kVectors];
+        unroll<kVectors>([&](auto v) RKNN_INLINE_LAMBDA {
+          decoded[v] = Math::arrange(
+              Math::read(weights_at<Stored>(block, weights, v * kShared, kDepth), block.channel));
+        });
+        each_sum<kRows, kVectors>([&](int r, int v) RKNN_INLINE_LAMBDA {
+          Sum& sum = sums[r * kVectors + v];
+          sum = Math::dot(sum, decoded[v], Math::read_input(input + r * kGroupK + kDepth));
+        });
+      });
+      input += kRows * kGroupK, weights += block.group;
+    } while (--groups);
+
+    fold<std::countr_zero(unsigned(kLanes / kShared)), kRows * kVectors>(sums);
+    constexpr int kPiece = min(kChannels, kLanes);
+    using Lane = std::remove_cvref_t<decltype(sums[0][0])>;
+    Lane totals[round_up(kRows * kChannels, kLanes)];
+    unroll<ceil_div(kRows * kChannels, kLanes)>(
+        [&](auto i) RKNN_INLINE_LAMBDA { store(totals + i * kLanes, sums[i]); });
+    each_sum<kRows, kChannels / kPiece>([&](int r, int piece) RKNN_INLINE_LAMBDA {
+      using Piece = Vector<Lane, kPiece>;
+      const int first = channel + piece * kPiece;
+      store(tile.sums + r * tile.sums_stride + first,
+            load<Piece>(totals + r * kChannels + piece * kPiece) +
+                earlier_sums<Piece>(tile, r, first));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace rknn::cpu
