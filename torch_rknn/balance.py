@@ -17,13 +17,15 @@ MAX_ROTATION = 512
 # A channel counts as having at least this share of the mean energy. So one that was silent during
 # calibration keeps accurate weights, and a column of zeros a finite balance.
 _ENERGY_FLOOR = 1 / 256
-_DAMPING = 0.02
+# Error feedback fits the noise of a Gram matrix from few rows, so damping grows with k / rows.
+_DAMPING, _DAMPING_PER_DIMENSION = 0.02, 1.5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Statistics:
-    """What calibration saw of a layer's input rows. A common factor does not matter."""
+    """What calibration saw of a layer's inputs."""
 
+    rows: int
     energies: Tensor  # [k], each channel's sum of squares
     gram: Tensor | None = None  # [k, k], the sum of outer products; given, it turns error feedback on
 
@@ -48,22 +50,25 @@ def _relative(energies: np.ndarray) -> np.ndarray:
     return energies * (len(energies) / total) + _ENERGY_FLOOR if total else np.ones_like(energies)
 
 
-def choose_input_scales(
-    weight_energies: Tensor, statistics: Statistics | None, seed: int, shared: bool
-) -> Tensor:
-    k = len(weight_energies)
+def choose_balance(weight_energies: Tensor, statistics: Statistics | None) -> np.ndarray:
+    """The factor for each input channel, padding included. Its weights are divided by the same.
+
+    After the rotation, rounding noise grows with the inputs' energy times the weights'. That product is
+    least when each channel has the same share of both.
+    """
     ratio = _relative(weight_energies.numpy())
     if statistics is not None:
         ratio = ratio / _relative(statistics.energies.double().numpy())
-    scales = np.ones(padded(k))
-    scales[:k] = np.sqrt(np.sqrt(ratio))
-    bits = np.unpackbits(
-        np.frombuffer(hashlib.shake_128(str(seed).encode()).digest(len(scales) // 8), np.uint8)
-    )
-    return torch.from_numpy(np.where(bits, -scales, scales) / math.sqrt(rotation_block(k))).float()
+    return np.pad(np.sqrt(np.sqrt(ratio)), (0, padded(len(ratio)) - len(ratio)), constant_values=1)
 
 
-def feedback_matrix(gram: Tensor, input_scales: Tensor) -> Tensor | None:
+def with_signs(magnitudes: np.ndarray, seed: int) -> Tensor:
+    stream = hashlib.shake_128(str(seed).encode()).digest(len(magnitudes) // 8)
+    negative = np.unpackbits(np.frombuffer(stream, np.uint8))
+    return torch.from_numpy(np.where(negative, -magnitudes, magnitudes).astype(np.float32))
+
+
+def feedback_matrix(gram: Tensor, rows: int, input_scales: Tensor) -> Tensor | None:
     """The factors that csrc/quantize/weights.h describes, in one new matrix; None if every input was zero."""
     k, size = len(gram), len(input_scales)
     if not gram.diagonal().any():
@@ -75,9 +80,9 @@ def feedback_matrix(gram: Tensor, input_scales: Tensor) -> Tensor | None:
     hadamard = hessian.new_ones(1, 1)
     while len(hadamard) < block:
         hadamard = torch.kron(hessian.new_tensor([[1, 1], [1, -1]]), hadamard)
-    for rows in hessian.split(block):
-        rows.copy_(hadamard @ (rows.view(-1, block) @ hadamard).view_as(rows))
-    hessian.div_(hessian.diagonal().mean()).diagonal().add_(_DAMPING)
+    for band in hessian.split(block):
+        band.copy_(hadamard @ (band.view(-1, block) @ hadamard).view_as(band))
+    hessian.div_(hessian.diagonal().mean()).diagonal().add_(_DAMPING + _DAMPING_PER_DIMENSION * k / rows)
     torch.linalg.cholesky(hessian.mT, out=hessian.mT)  # column-major, so LAPACK works in place
     pivots = hessian.diagonal().clone()
     hessian.div_(pivots[:, None]).diagonal().copy_(pivots.square())

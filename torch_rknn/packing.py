@@ -1,7 +1,9 @@
 """Between a float weight, [n, k], and the flat int8 tensor that csrc/core/format.h describes."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from torch_rknn._native import control
 from torch_rknn.balance import Statistics
 from torch_rknn.schemes import SCHEMES, Encoding, Scheme, find_scheme
 
+_HEADER_BYTES = 64  # the input scales follow
 _FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SCHEME_OF = {(int(scheme.encoding), scheme.float_activations): scheme for scheme in SCHEMES.values()}
 
@@ -43,32 +46,35 @@ def pack_weight(
 ) -> Tensor:
     """Packs `weight`, of any strides, without copying it.
 
-    `statistics` come from calibration, `seed` picks the rotation's signs, and `shared_with_embedding` says
-    that rows will also be looked up. The same arguments give the same bytes on every machine; error
-    feedback is the exception, as it goes through LAPACK.
+    `statistics` come from calibration, and `seed` picks the rotation's signs. The same arguments give the
+    same bytes on every machine; error feedback is the exception, as it goes through LAPACK.
     """
     scheme = find_scheme(scheme)
-    _check_on_cpu(weight, "a weight")
-    if weight.dim() != 2 or weight.dtype not in _FLOAT_DTYPES:
-        raise ValueError(
-            "expected a weight of shape [n, k] in float32, float16 or bfloat16, "
-            f"got shape {list(weight.shape)} in {weight.dtype}"
-        )
-    weight = weight.detach()
-    n, k = weight.shape
-    packed_size(n, k, scheme)  # refuses an impossible shape before any weight is read
+    energies = _column_energies(weight, scheme)
+    if scheme.encoding is Encoding.FLOAT16:
+        return _pack(weight, scheme)
+    k = weight.shape[1]
     if statistics is not None:
         statistics.check(k)
-    energies = _column_energies(weight)
-    input_scales, rotation, feedback = None, 0, None
-    if scheme.encoding != Encoding.FLOAT16:
-        input_scales = balance.choose_input_scales(energies, statistics, seed, shared_with_embedding)
-        rotation = balance.rotation_block(k)
-        if statistics is not None and statistics.gram is not None:
-            feedback = balance.feedback_matrix(statistics.gram, input_scales)
-    return torch.ops.rknn._pack_weight.default(
-        weight, int(scheme.encoding), scheme.float_activations, input_scales, rotation, feedback
+    magnitudes = balance.choose_balance(energies, statistics) / math.sqrt(balance.rotation_block(k))
+    input_scales = balance.with_signs(magnitudes, seed)
+    if statistics is None or statistics.gram is None:
+        return _pack(weight, scheme, input_scales)
+    return _pack(
+        weight, scheme, input_scales, balance.feedback_matrix(statistics.gram, statistics.rows, input_scales)
     )
+
+
+def repack_weight(blob: Tensor, weight: Tensor, seed: int) -> Tensor:
+    """Packs new values with the scheme and balance of `blob`, so that its calibration still serves."""
+    n, k, scheme = read_header(blob)
+    if weight.shape != (n, k):
+        raise ValueError(f"expected a weight of shape {[n, k]}, got {list(weight.shape)}")
+    _column_energies(weight, scheme)
+    if scheme.encoding is Encoding.FLOAT16:
+        return _pack(weight, scheme)
+    input_scales = blob.numpy()[_HEADER_BYTES:][: 4 * balance.padded(k)].view(np.float32)
+    return _pack(weight, scheme, balance.with_signs(np.abs(input_scales), seed))
 
 
 def unpack_weight(blob: Tensor, dtype: torch.dtype = torch.float32, rows: Tensor | None = None) -> Tensor:
@@ -84,7 +90,25 @@ def _check_on_cpu(tensor: Tensor, name: str) -> None:
         raise ValueError(f"expected {name} on the CPU, got one on {tensor.device}")
 
 
-def _column_energies(weight: Tensor) -> Tensor:
+def _pack(
+    weight: Tensor, scheme: Scheme, input_scales: Tensor | None = None, feedback: Tensor | None = None
+) -> Tensor:
+    rotation = 0 if input_scales is None else balance.rotation_block(weight.shape[1])
+    return torch.ops.rknn._pack_weight.default(
+        weight.detach(), int(scheme.encoding), scheme.float_activations, input_scales, rotation, feedback
+    )
+
+
+def _column_energies(weight: Tensor, scheme: Scheme) -> Tensor:
+    """Raises unless `scheme` can hold the weight."""
+    _check_on_cpu(weight, "a weight")
+    if weight.dim() != 2 or weight.dtype not in _FLOAT_DTYPES:
+        raise ValueError(
+            "expected a weight of shape [n, k] in float32, float16 or bfloat16, "
+            f"got shape {list(weight.shape)} in {weight.dtype}"
+        )
+    weight = weight.detach()
+    packed_size(weight.shape[0], weight.shape[1], scheme)
     energies = torch.empty(weight.shape[1], dtype=torch.float64, device="cpu")
     torch.ops.rknn._column_energies.default(weight, energies)
     if not energies.sum().isfinite():
