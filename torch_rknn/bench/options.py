@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Options:
     rows: Sequence[int] = ()
     shapes: Sequence[tuple[int, int]] = ()  # (k, n)
     model: str | None = None
+    text: Path | None = None
 
     def wants(self, part: str) -> bool:
         """Whether to run a part that the suite lists in its `PARTS`."""

@@ -30,13 +30,15 @@ def bench(
     rows: Annotated[list[int] | None, Option(min=1, help="Only this row count. Repeatable.")] = None,
     shape: Annotated[list[str] | None, Option(metavar="KxN", help="Only this weight. Repeatable.")] = None,
     model: Annotated[str | None, Option(help="A hub name or folder, for the whole-model suites.")] = None,
+    text: Annotated[Path | None, Option(exists=True, help="The text that the accuracy suite scores.")] = None,
     threads: Annotated[int | None, Option(min=1)] = None,
     chart: Annotated[Path | None, Option(dir_okay=False, help="Draw a chart to this .svg or .png.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, and the text on stderr.")] = False,
 ) -> None:
     """Time operators and whole models beside the peers that are installed."""
     selection = select(suites or [])
-    options = Options(quick, (), scheme or (), rows or (), [_shape(text) for text in shape or ()], model)
+    shapes = [_shape(each) for each in shape or ()]
+    options = Options(quick, schemes=scheme or (), rows=rows or (), shapes=shapes, model=model, text=text)
     if chart:
         from torch_rknn.bench.chart import save_chart
     if threads:
