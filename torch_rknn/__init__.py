@@ -1,5 +1,31 @@
 """PyTorch inference on Rockchip boards: the NPU and tuned CPU kernels."""
 
-from torch_rknn._native import kernel_set, kernel_sets
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["kernel_set", "kernel_sets"]
+from torch_rknn._native import kernel_set, kernel_sets
+from torch_rknn.hf import register_plugins as _register_plugins
+from torch_rknn.layers.linear import Embedding, Linear
+from torch_rknn.reporting import report
+from torch_rknn.swap import swap_linear
+
+if TYPE_CHECKING:
+    from torch_rknn.hf.quantizer import RknnConfig as RknnConfig
+
+__all__ = [
+    "Embedding",
+    "Linear",
+    "kernel_set",
+    "kernel_sets",
+    "report",
+    "swap_linear",
+]
+
+_register_plugins()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "RknnConfig":  # imports transformers, which is optional and slow
+        from torch_rknn.hf.quantizer import RknnConfig
+
+        return RknnConfig
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
