@@ -3,6 +3,7 @@
 It needs neither torch nor the package, and is built on first use.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import functools
@@ -60,6 +61,19 @@ def configure(**settings):
     _loaded().standin_configure(settings_text(settings).encode())
 
 
+def restore():
+    """Undoes every `configure`."""
+    _loaded().standin_restore()
+
+
 def counters():
     """What this process's stand-in has seen so far."""
     return json.loads(_loaded().standin_counters())
+
+
+@contextlib.contextmanager
+def counting():
+    """Gives a dict that, after the block, holds how much each counter rose in it."""
+    before, rises = counters(), {}
+    yield rises
+    rises.update({name: value - before[name] for name, value in counters().items()})

@@ -32,16 +32,20 @@ void apply(Settings& to, const char* text) {
   }
 }
 
+void start_again(Settings& to) {
+#define X(name, initial) to.name.set(initial);
+  STANDIN_SETTINGS(X)
+#undef X
+  if (const char* text = std::getenv("RKNN_STANDIN")) apply(to, text);
+}
+
 }  // namespace
 
 Counters counters;
 
 Settings& settings() {
   static Settings current;
-  [[maybe_unused]] static const bool configured = [] {
-    if (const char* text = std::getenv("RKNN_STANDIN")) apply(current, text);
-    return true;
-  }();
+  [[maybe_unused]] static const bool configured = (start_again(current), true);
   return current;
 }
 
@@ -72,6 +76,8 @@ void fatal(const std::string& what) {
 }
 
 STANDIN_EXPORT void standin_configure(const char* text) { apply(settings(), text); }
+
+STANDIN_EXPORT void standin_restore() { start_again(settings()); }
 
 // JSON, valid until this thread's next call.
 STANDIN_EXPORT const char* standin_counters() {

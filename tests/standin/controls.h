@@ -72,7 +72,7 @@ class Number {
 // clang-format on
 
 struct Settings {
-#define X(name, initial) Number name = initial;
+#define X(name, initial) Number name;
   STANDIN_SETTINGS(X)
 #undef X
   Number chip = 0;         // by name in the settings' text
