@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from torch_rknn._native import kernel_set, kernel_sets
+from torch_rknn.cores import use_big_cores
 from torch_rknn.hf import register_plugins as _register_plugins
 from torch_rknn.layers.linear import Embedding, Linear
 from torch_rknn.reporting import report

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "core/topology.h"
+
 namespace rknn {
 
 struct ThreadPool {
@@ -17,16 +19,20 @@ struct ThreadPool {
 // Until this is called, all work is serial.
 void set_thread_pool(ThreadPool pool);
 
-// How many workers may run: 1 inside a worker, and in a forked child, whose pool has no threads.
+// How many workers may run: the pool's size, or useful_threads() if that is less. It is 1 inside a
+// worker, and in a forked child, whose pool has no threads.
 int max_workers();
 
 void run_workers(int count, ThreadPool::Task task, const void* context);
 
-// Runs `worker` on up to `count` threads. Workers claim their work from a counter, so that a slow
-// core holds nobody up. An exception from any of them is rethrown here.
+// Runs `worker` on up to `count` threads, on big cores if it may. Workers claim their work from a
+// counter, so that a slow core holds nobody up. An exception from any of them is rethrown here.
 template <class Worker>
 void run_workers(int count, const Worker& worker) {
-  if (count <= 1) return worker();
+  if (count <= 1) {
+    const OnBigCore placement;
+    return worker();
+  }
   run_workers(
       count, [](const void* context) { (*static_cast<const Worker*>(context))(); }, &worker);
 }
