@@ -19,6 +19,7 @@ __all__ = [
     "kernel_sets",
     "report",
     "swap_linear",
+    "use_big_cores",
 ]
 
 _register_plugins()
