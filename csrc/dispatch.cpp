@@ -1,9 +1,17 @@
 #include "dispatch.h"
 
-#include "cpu/driver.h"
+#include "npu/engine.h"
 
 namespace rknn {
 
-void run(std::span<const Gemm> gemms) { cpu::run(gemms); }
+void run(std::span<const Gemm> gemms) {
+  npu::Progress done;
+  if (!npu::run(gemms, done)) npu::finish_on_cpu(gemms, done);
+}
+
+Choice choose_engine(const Gemm& gemm, const Chip& chip) {
+  const npu::Verdict verdict = npu::Chooser().forecast({chip}, gemm, {}).verdict;
+  return {verdict.npu, verdict.reason};
+}
 
 }  // namespace rknn

@@ -1,0 +1,106 @@
+#include "npu/cores.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+
+namespace rknn::npu {
+namespace {
+
+void execute(Job& job) {
+  Context& first = *job.runs.front().context;
+  if (job.ring_slot) first.sync(*job.ring_slot, abi::kToDevice);
+  for (const Job::Run& run : job.runs) run.context->run(job.rows, run.a, run.b, run.c);
+  first.sync(*job.c, abi::kFromDevice);
+}
+
+}  // namespace
+
+Cores::Cores(const std::vector<int>& ids) : lanes_(ids.size()) {
+  for (size_t i = 0; i < ids.size(); ++i) lanes_[i].id = ids[i];
+}
+
+Cores::~Cores() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  for (Lane& lane : lanes_) {
+    lane.has_work.notify_one();
+    if (lane.thread.joinable()) lane.thread.join();
+  }
+}
+
+void Cores::submit(Job& job) {
+  Lane& lane = lanes_[job.lane];
+  if (!lane.thread.joinable()) lane.thread = std::thread([this, &lane] { serve(lane); });
+  const std::lock_guard lock(mutex_);
+  lane.queue.push_back(&job);
+}
+
+void Cores::wake() {
+  for (Lane& lane : lanes_) {
+    std::unique_lock lock(mutex_);
+    if (lane.busy || lane.queue.empty()) continue;
+    lock.unlock();
+    lane.has_work.notify_one();
+  }
+}
+
+void Cores::wait(Job& job) {
+  Lane& lane = lanes_[job.lane];
+  std::unique_lock lock(mutex_);
+  // A caller that would only sleep runs a core's last job itself, which saves two wake-ups.
+  const bool adopted = !lane.busy && lane.queue.size() == 1 && lane.queue.front() == &job;
+  if (adopted) take(lane);
+  lock.unlock();
+  wake();
+  if (adopted) finish(lane, job);
+  lock.lock();
+  job_done_.wait(lock, [&] { return job.done; });
+  if (job.error) std::rethrow_exception(job.error);
+}
+
+void Cores::cancel() {
+  std::unique_lock lock(mutex_);
+  for (Lane& lane : lanes_) lane.queue.clear();
+  job_done_.wait(lock, [&] { return std::ranges::none_of(lanes_, &Lane::busy); });
+}
+
+void Cores::serve(Lane& lane) {
+  pthread_setname_np(pthread_self(), "rknn-core");
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    lane.has_work.wait(lock, [&] { return stopping_ || (!lane.busy && !lane.queue.empty()); });
+    if (stopping_) return;
+    Job& job = take(lane);
+    lock.unlock();
+    finish(lane, job);
+  }
+}
+
+Job& Cores::take(Lane& lane) {
+  Job& job = *lane.queue.front();
+  lane.queue.pop_front();
+  lane.busy = true;
+  return job;
+}
+
+void Cores::finish(Lane& lane, Job& job) {
+  try {
+    execute(job);
+  } catch (...) {
+    job.error = std::current_exception();
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    // Later jobs may count on a binding that this one never made. The caller waits in order, so it
+    // meets the error before it could wait for them.
+    if (job.error) lane.queue.clear();
+    job.done = true;
+    lane.busy = false;
+  }
+  job_done_.notify_one();
+}
+
+}  // namespace rknn::npu

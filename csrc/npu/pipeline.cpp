@@ -1,0 +1,235 @@
+#include "npu/pipeline.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/threads.h"
+#include "npu/staging.h"
+
+namespace rknn::npu {
+namespace {
+
+constexpr int kTilesPerCore = 2;
+constexpr int64_t kPieceValues = 16384;  // less than this is not worth another thread
+constexpr int64_t kStagedPieceValues = 1 << 17;
+constexpr int64_t kEpilogueRows = 16;
+
+// Of the sum of the products' magnitudes: a hundred times what boards show, and a small part of
+// what a lost or stale result is off by.
+constexpr double kFloatTolerance = 0x1p-10;
+
+// Calls body(begin, end) for each longest range within [begin, end) whose flags equal `wanted`.
+template <class Body>
+void for_each_range(const std::vector<bool>& flags, bool wanted, int64_t begin, int64_t end,
+                    Body body) {
+  for (int64_t stop = begin; begin < end; begin = stop) {
+    while (stop < end && flags[stop] == flags[begin]) ++stop;
+    if (flags[begin] == wanted) body(begin, stop);
+  }
+}
+
+}  // namespace
+
+Pipeline::Pipeline(Resources resources, std::span<const Product> products, Progress& done)
+    : use_(resources), products_(products), done_(done) {}
+
+Pipeline::~Pipeline() {
+  if (in_flight_.empty()) return;
+  use_.cores.cancel();
+  use_.contexts.clear();  // what is bound to them is no longer known
+}
+
+bool Pipeline::run() {
+  size_t index = done_.product;
+  int64_t row = done_.row, slice = done_.slice;
+  for (; index < products_.size(); ++index, row = 0) {
+    const Product& product = products_[index];
+    if (!product.route.type) continue;
+    if (product.resident) use_.heap.prepare(*product.resident, product.route.type->b);
+    bool finite = !product.resident || product.resident->finite;
+    for (; finite && row < product.gemm->m; slice = 0) {
+      const auto chunk = prepare(index, row, slice > 0 ? done_.rows : 0);
+      while (finite && slice < chunk->split.slices()) finite = submit(chunk, slice++);
+      row += chunk->rows;
+    }
+    if (!finite) break;
+  }
+  retire_all();
+  if (index < products_.size()) return false;
+  done_.product = index;
+  return true;
+}
+
+// With `rows` of 0, the split decides.
+std::shared_ptr<const Pipeline::Chunk> Pipeline::prepare(size_t index, int64_t row, int64_t rows) {
+  const auto& [gemm, route, resident] = products_[index];
+  if (resident) use_.domains.note_use(resident->slab->domain->id());
+  // Only one domain is active at a time, for runs, syncs and allocations alike.
+  const int domain = resident ? resident->slab->domain->id() : use_.domains.ring_id();
+  if (!in_flight_.empty() && in_flight_.back().chunk->domain->id() != domain) retire_all();
+  use_.cores.wake();
+
+  const Split split(*gemm, route, use_.cores.count(), use_.max_rows);
+  if (rows == 0) rows = std::min(split.chunk_rows(gemm->m), gemm->m - row);
+  auto chunk = std::make_shared<Chunk>(Chunk{index, split, row, rows, use_.domains.open(domain)});
+  const int64_t k = gemm->weights.padded_k(), slots = padded_rows(rows);
+  const int64_t bytes = route.type->a_bytes(slots * k);
+  chunk->a = chunk->domain->take(Domain::kInput, bytes);
+  chunk->cells = {chunk->a->data(), route.type->integer ? DType::kInt8 : DType::kFloat16,
+                  route.layout.a_cell, slots};
+
+  chunk->stats.resize(rows);
+  const auto prologue = active<Stages>().prologue;
+  // Eight rows of a cell fill whole cache lines, so that threads share none.
+  parallel_for(rows, round_up(ceil_div(kPieceValues, k), 8), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i)
+      chunk->stats[i] = prologue(*gemm, row + i, chunk->cells, i);
+  });
+  const int64_t cell_bytes = route.type->a_bytes(route.layout.a_cell);
+  for (int64_t at = rows * cell_bytes; rows < slots && at < bytes; at += slots * cell_bytes)
+    std::memset(chunk->a->data() + at, 0, (slots - rows) * cell_bytes);
+  chunk->domain->owner().sync(*chunk->a, abi::kToDevice);
+
+  // The CPU's float kernels tell infinities from NaN, so they take such rows.
+  chunk->left_to_cpu.resize(rows);
+  for (int64_t i = 0; i < rows && !route.type->integer; ++i)
+    chunk->left_to_cpu[i] = std::isnan(chunk->stats[i].scale);
+  return chunk;
+}
+
+bool Pipeline::submit(const std::shared_ptr<const Chunk>& chunk, int64_t slice) {
+  if (std::ssize(in_flight_) == kTilesPerCore * use_.cores.count()) retire();
+  const Product& product = products_[chunk->product];
+  const int64_t column = chunk->split.column(slice);
+  Tile& tile =
+      in_flight_.emplace_back(Tile{chunk, slice, column, chunk->split.column(slice + 1) - column});
+  if (product.resident) {
+    tile.b = product.gemm->weights;
+    tile.first_channel = column;
+  } else if (!stage(product, tile)) {
+    in_flight_.pop_back();
+    return false;
+  }
+  // A resident slice stays with its core; others take turns, which spreads a batch of small ones.
+  tile.job.lane = (product.resident ? slice : submitted_) % use_.cores.count();
+  ++submitted_;
+  add_runs(product, tile);
+  use_.cores.submit(tile.job);
+  return true;
+}
+
+bool Pipeline::stage(const Product& product, Tile& tile) {
+  use_.cores.wake();
+  const Weights& source = product.gemm->weights;
+  const int64_t k = source.padded_k();
+  tile.b = product.route.native(source, tile.width);
+  tile.job.ring_slot = tile.chunk->domain->take(Domain::kInput, tile.b.bytes_of(tile.width * k));
+  tile.b.data = tile.job.ring_slot->data();
+
+  const auto stage = active<Staging>().stage;
+  std::atomic<bool> finite = true;
+  parallel_for(tile.width, round_up(ceil_div(kStagedPieceValues, k), kBlockN),
+               [&](int64_t begin, int64_t end) {
+                 if (!stage(source, tile.column, tile.b, begin, end)) finite = false;
+               });
+  return finite;
+}
+
+void Pipeline::add_runs(const Product& product, Tile& tile) {
+  const Chunk& chunk = *tile.chunk;
+  const Type& type = *product.route.type;
+  Job& job = tile.job;
+  job.rows = chunk.cells.rows;
+  const int64_t segments = chunk.split.segments(), c_bytes = 4 * job.rows * tile.width;
+  job.c = chunk.domain->take(Domain::kOutput, segments * c_bytes);
+  Buffer& b = product.resident ? product.resident->slab->buffer : *job.ring_slot;
+  const auto part = [&](Buffer& buffer, int64_t offset, int64_t bytes) {
+    return segments == 1 ? buffer.whole() : buffer.view(offset, bytes);
+  };
+
+  for (int64_t segment = 0; segment < segments; ++segment) {
+    const int64_t depth = segment * tile.b.tiling.segment_k;
+    const int64_t k = std::min<int64_t>(tile.b.tiling.segment_k, tile.b.padded_k() - depth);
+    const uint8_t* weights = tile.b.data + tile.b.native_offset_bytes(tile.first_channel, depth);
+    const int64_t b_offset = weights - b.data(), b_bytes = tile.b.bytes_of(k * tile.width);
+    auto [context, must_bind_b] =
+        use_.contexts.lease({chunk.domain->id(), use_.cores.id(job.lane), &type, k, tile.width},
+                            product.route.layout, product.resident ? weights : nullptr);
+    job.runs.push_back({std::move(context),
+                        part(*chunk.a, type.a_bytes(job.rows * depth), type.a_bytes(job.rows * k)),
+                        !must_bind_b       ? nullptr
+                        : product.resident ? b.view(b_offset, b_bytes)
+                                           : part(b, b_offset, b_bytes),
+                        part(*job.c, segment * c_bytes, c_bytes)});
+    tile.sums.push_back(job.c->data() + segment * c_bytes);
+  }
+}
+
+void Pipeline::retire() {
+  Tile& tile = in_flight_.front();
+  const Chunk& chunk = *tile.chunk;
+  use_.cores.wait(tile.job);
+  check(tile);
+  write_output(tile);
+
+  done_.product = chunk.product;
+  done_.row = chunk.row;
+  done_.slice = (tile.slice + 1) % chunk.split.slices();
+  if (done_.slice > 0) {
+    done_.rows = chunk.rows;
+    done_.columns_done = tile.column + tile.width;
+    done_.rows_left_to_cpu = chunk.left_to_cpu;
+  } else {
+    for_each_range(chunk.left_to_cpu, true, 0, chunk.rows, [&](int64_t begin, int64_t end) {
+      run_rows_on_cpu(*products_[chunk.product].gemm, chunk.row + begin, end - begin);
+    });
+    done_.row += chunk.rows;
+  }
+  in_flight_.pop_front();
+}
+
+void Pipeline::retire_all() {
+  while (!in_flight_.empty()) retire();
+}
+
+// Runtimes have reported success and written nothing, so one sum of each tile is computed again.
+void Pipeline::check(const Tile& tile) {
+  const Chunk& chunk = *tile.chunk;
+  const Product& product = products_[chunk.product];
+  use_.random = use_.random * 6364136223846793005 + 1442695040888963407;
+  const int64_t row = (use_.random >> 52) % chunk.rows;
+  const int64_t column =
+      (use_.random >> 32) % std::min(tile.width, product.gemm->weights.n - tile.column);
+  const auto expected =
+      active<Staging>().sum(chunk.cells, row, tile.b, tile.first_channel + column);
+
+  const int64_t at = (column / 4 * tile.job.rows + row) * 4 + column % 4;
+  double found = 0;
+  for (const void* sums : tile.sums) {
+    found += product.route.type->integer ? double(static_cast<const int32_t*>(sums)[at])
+                                         : double(static_cast<const float*>(sums)[at]);
+  }
+  if (std::abs(found - expected.value) <= kFloatTolerance * expected.magnitude) return;
+  throw Fault(std::string("the NPU gave a wrong result for ") + product.route.type->name,
+              kUpdateRemedy);
+}
+
+void Pipeline::write_output(const Tile& tile) {
+  const Chunk& chunk = *tile.chunk;
+  const Gemm& gemm = *products_[chunk.product].gemm;
+  const int64_t columns = std::min(tile.width, gemm.weights.n - tile.column);
+  const auto epilogue = active<Stages>().epilogue;
+  const int64_t grain = round_up(ceil_div(kPieceValues, columns), kEpilogueRows);
+  parallel_for(chunk.rows, grain, [&](int64_t first, int64_t last) {
+    for_each_range(chunk.left_to_cpu, false, first, last, [&](int64_t begin, int64_t end) {
+      const void* parts[kMostSegments];
+      for (size_t i = 0; i < tile.sums.size(); ++i)
+        parts[i] = static_cast<const int32_t*>(tile.sums[i]) + 4 * begin;
+      epilogue(gemm, {chunk.row + begin, end - begin, tile.column, columns},
+               {parts, int(tile.sums.size()), 4, 4 * tile.job.rows}, &chunk.stats[begin]);
+    });
+  });
+}
+
+}  // namespace rknn::npu
