@@ -180,7 +180,7 @@ RKNN_INLINE I32 load_ints(const T* from) {
     return I32(kSigned ? _mm256_cvtepi16_epi32(load<__m128i>(from))
                        : _mm256_cvtepu16_epi32(load<__m128i>(from)));
 #elif RKNN_NEON
-    return kSigned ? vmovl_s16(load<int16x4_t>(from)) : I32(vmovl_u16(load<uint16x4_t>(from)));
+    return kSigned ? I32(vmovl_s16(load<int16x4_t>(from))) : I32(vmovl_u16(load<uint16x4_t>(from)));
 #else
     return __builtin_convertvector(
         load<Vector<std::conditional_t<kSigned, int16_t, uint16_t>, kLanes>>(from), I32);
@@ -194,7 +194,7 @@ RKNN_INLINE I32 load_ints(const T* from) {
     return I32(kSigned ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
 #elif RKNN_NEON
     const int8x8_t bytes = int8x8_t(vdup_n_s32(load<int32_t>(from)));
-    return kSigned ? vmovl_s16(vget_low_s16(vmovl_s8(bytes)))
+    return kSigned ? I32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))))
                    : I32(vmovl_u16(vget_low_u16(vmovl_u8(uint8x8_t(bytes)))));
 #else
     return I32{from[0], from[1], from[2], from[3]};

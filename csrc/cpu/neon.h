@@ -80,7 +80,7 @@ struct LongStepped : SteppedSource<ByteMath> {
   };
 
   RKNN_INLINE static Steps read_steps(const int8_t* from) { return from; }
-  RKNN_INLINE static Partial open(U32, const int32_t*) { return {}; }
+  RKNN_INLINE static Partial open(U32, const int32_t*) { return {vdupq_n_s16(0), vdupq_n_s16(0)}; }
   template <int kWord>
   RKNN_INLINE static U32 word(const uint8_t* weights, Steps) {
     const uint8x16_t line = uint8x16_t(line_of<kWord>(weights));
