@@ -2,10 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torch_rknn import layout
 from torch_rknn._native import kernel_set, kernel_sets
 from torch_rknn.cores import use_big_cores
 from torch_rknn.hf import register_plugins as _register_plugins
 from torch_rknn.layers.linear import Embedding, Linear
+from torch_rknn.operators import quantize_multiplier, validate
 from torch_rknn.reporting import report
 from torch_rknn.swap import swap_linear
 
@@ -17,9 +19,12 @@ __all__ = [
     "Linear",
     "kernel_set",
     "kernel_sets",
+    "layout",
+    "quantize_multiplier",
     "report",
     "swap_linear",
     "use_big_cores",
+    "validate",
 ]
 
 _register_plugins()

@@ -35,12 +35,17 @@ std::string to_string(ScalarType type) {
   return index < std::ssize(kTypes) ? std::string("torch.") + kTypes[index].name : toString(type);
 }
 
-DType dtype_of(const Tensor& tensor, const char* name) {
-  const int64_t index = index_of(tensor.scalar_type());
+std::string to_string(DType dtype) { return to_string(kTypes[int(dtype)].type); }
+
+DType dtype_of(ScalarType type, const char* name) {
+  const int64_t index = index_of(type);
   RKNN_CHECK(index <= int64_t(DType::kInt32), "expected ", name,
-             " to be a float or integer tensor of at most 32 bits, got ",
-             to_string(tensor.scalar_type()));
+             " to be of a float or integer type of at most 32 bits, got ", to_string(type));
   return DType(index);
+}
+
+DType dtype_of(const Tensor& tensor, const char* name) {
+  return dtype_of(tensor.scalar_type(), name);
 }
 
 DType float_dtype_of(const Tensor& tensor, const char* name) {
@@ -89,11 +94,15 @@ Rows::Rows(const Tensor& source, DType dtype) : tensor(source) {
   matrix = {tensor.data_ptr(), dtype, regular ? row_stride : width};
 }
 
-Packed open_packed(const Tensor& tensor) {
+void check_flat(const Tensor& tensor) {
   RKNN_CHECK(
       tensor.scalar_type() == ScalarType::Char && tensor.dim() == 1 && tensor.is_contiguous(),
       "expected a packed tensor, which is flat, contiguous int8, got ",
       to_string(tensor.scalar_type()), " of shape ", to_string(sizes_of(tensor)));
+}
+
+Packed open_packed(const Tensor& tensor) {
+  check_flat(tensor);
   return rknn::open_packed(tensor.data_ptr(), tensor.numel());
 }
 

@@ -24,8 +24,10 @@ inline Sizes sizes_of(const Tensor& tensor) {
 // As Python prints them: "[2, 3]" and "torch.float32".
 std::string to_string(Sizes sizes);
 std::string to_string(ScalarType type);
+std::string to_string(DType dtype);
 
 // These throw, naming the argument, if the core has no such type.
+DType dtype_of(ScalarType type, const char* name);
 DType dtype_of(const Tensor& tensor, const char* name);
 DType float_dtype_of(const Tensor& tensor, const char* name);
 
@@ -43,6 +45,9 @@ struct Rows {
   int64_t count = 1;
   ConstMatrix matrix;
 };
+
+// Checks the dtype and the shape of a packed tensor, and reads no data.
+void check_flat(const Tensor& tensor);
 
 // Checks the dtype, the shape and the header.
 Packed open_packed(const Tensor& tensor);

@@ -1,0 +1,75 @@
+#include "binding/values.h"
+
+#include <algorithm>
+
+namespace rknn::binding {
+namespace {
+
+// Calls `body` with a typed pointer to the data. False if the tensor is not of an integer type.
+template <class Body>
+bool with_integers(const Tensor& tensor, Body body) {
+  const auto as = [&]<class T>(T) {
+    body(static_cast<const T*>(tensor.data_ptr()));
+    return true;
+  };
+  const ScalarType type = tensor.scalar_type();
+  return type == ScalarType::Char    ? as(int8_t{})
+         : type == ScalarType::Byte  ? as(uint8_t{})
+         : type == ScalarType::Short ? as(int16_t{})
+         : type == ScalarType::Int   ? as(int32_t{})
+                                     : type == ScalarType::Long && as(int64_t{});
+}
+
+}  // namespace
+
+Range range_of(DType dtype, bool int4) {
+  const int64_t count = int4 ? 16 : int64_t{1} << 8 * size_of(dtype);
+  return dtype == DType::kUInt8 ? Range{0, count - 1} : Range{-count / 2, count / 2 - 1};
+}
+
+void check_integer(const OptionalTensor& tensor, const char* name) {
+  RKNN_CHECK(!tensor || with_integers(*tensor, [](auto) {}), "expected ", name,
+             " to be an integer tensor, got ", to_string(tensor->scalar_type()));
+}
+
+void check_float(const OptionalTensor& tensor, const char* name) {
+  if (!tensor) return;
+  const ScalarType type = tensor->scalar_type();
+  RKNN_CHECK(type == ScalarType::Float || type == ScalarType::Half ||
+                 type == ScalarType::BFloat16 || type == ScalarType::Double,
+             "expected ", name, " to be a float tensor, got ", to_string(type));
+}
+
+template <class T>
+Values<T>::Values(const OptionalTensor& tensor, int64_t count, const char* name, Range range) {
+  if (!tensor || count == 0) return;
+  const int64_t given = tensor->numel();
+  if constexpr (std::is_same_v<T, float>) {
+    const bool convert = tensor->scalar_type() != ScalarType::Float;
+    tensor_ = dense(convert ? torch::stable::to(*tensor, ScalarType::Float) : *tensor);
+  } else {
+    const Tensor source = dense(*tensor);
+    const bool convert = source.scalar_type() != ScalarType::Int;
+    with_integers(source, [&](const auto* values) {
+      if (convert || range.low != Range{}.low || range.high != Range{}.high) {
+        int64_t lowest = values[0], highest = values[0];
+        for (int64_t i = 1; i < given; ++i) {
+          lowest = std::min<int64_t>(lowest, values[i]);
+          highest = std::max<int64_t>(highest, values[i]);
+        }
+        RKNN_CHECK(lowest >= range.low && highest <= range.high, "expected ", name, " from ",
+                   range.low, " to ", range.high, ", got ", lowest < range.low ? lowest : highest);
+      }
+      if (convert) copy_.assign(values, values + given);
+    });
+    if (!convert) tensor_ = source;
+  }
+  if (given == count) return;
+  copy_ = std::vector<T>(count, data()[0]);
+  tensor_.reset();
+}
+
+template class Values<float>;
+template class Values<int32_t>;
+
+}  // namespace rknn::binding
