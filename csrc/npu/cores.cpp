@@ -41,7 +41,7 @@ void Cores::submit(Job& job) {
 void Cores::wake() {
   for (Lane& lane : lanes_) {
     std::unique_lock lock(mutex_);
-    if (lane.busy || lane.queue.empty()) continue;
+    if (!lane.is_ready()) continue;
     lock.unlock();
     lane.has_work.notify_one();
   }
@@ -51,7 +51,7 @@ void Cores::wait(Job& job) {
   Lane& lane = lanes_[job.lane];
   std::unique_lock lock(mutex_);
   // A caller that would only sleep runs a core's last job itself, which saves two wake-ups.
-  const bool adopted = !lane.busy && lane.queue.size() == 1 && lane.queue.front() == &job;
+  const bool adopted = lane.is_ready() && lane.queue.size() == 1 && lane.queue.front() == &job;
   if (adopted) take(lane);
   lock.unlock();
   wake();
@@ -65,13 +65,14 @@ void Cores::cancel() {
   std::unique_lock lock(mutex_);
   for (Lane& lane : lanes_) lane.queue.clear();
   job_done_.wait(lock, [&] { return std::ranges::none_of(lanes_, &Lane::busy); });
+  for (Lane& lane : lanes_) lane.failed = false;
 }
 
 void Cores::serve(Lane& lane) {
   pthread_setname_np(pthread_self(), "rknn-core");
   for (;;) {
     std::unique_lock lock(mutex_);
-    lane.has_work.wait(lock, [&] { return stopping_ || (!lane.busy && !lane.queue.empty()); });
+    lane.has_work.wait(lock, [&] { return stopping_ || lane.is_ready(); });
     if (stopping_) return;
     Job& job = take(lane);
     lock.unlock();
@@ -94,9 +95,7 @@ void Cores::finish(Lane& lane, Job& job) {
   }
   {
     const std::lock_guard lock(mutex_);
-    // Later jobs may count on a binding that this one never made. The caller waits in order, so it
-    // meets the error before it could wait for them.
-    if (job.error) lane.queue.clear();
+    lane.failed = bool(job.error);
     job.done = true;
     lane.busy = false;
   }

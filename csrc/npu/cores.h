@@ -44,7 +44,7 @@ class Cores {
   void submit(Job& job);
   void wake();
 
-  // Throws what the job threw.
+  // Throws what the job threw, after which `cancel` is due. Jobs are waited for in order.
   void wait(Job& job);
 
   // Drops the jobs that have not started, and waits for the others.
@@ -55,8 +55,12 @@ class Cores {
     int id;
     std::deque<Job*> queue;
     bool busy = false;
+    // Later jobs may count on a binding that a failed one never made, so they wait to be cancelled.
+    bool failed = false;
     std::condition_variable has_work;
     std::thread thread;
+
+    bool is_ready() const { return !busy && !failed && !queue.empty(); }
   };
 
   void serve(Lane& lane);

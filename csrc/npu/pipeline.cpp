@@ -46,10 +46,11 @@ bool Pipeline::run() {
   for (; index < products_.size(); ++index, row = 0) {
     const Product& product = products_[index];
     if (!product.route.type) continue;
+    Domain& domain = enter_domain(product);
     if (product.resident) use_.heap.prepare(*product.resident, product.route.type->b);
     bool finite = !product.resident || product.resident->finite;
     for (; finite && row < product.gemm->m; slice = 0) {
-      const auto chunk = prepare(index, row, slice > 0 ? done_.rows : 0);
+      const auto chunk = prepare(index, domain, row, slice > 0 ? done_.rows : 0);
       while (finite && slice < chunk->split.slices()) finite = submit(chunk, slice++);
       row += chunk->rows;
     }
@@ -61,18 +62,24 @@ bool Pipeline::run() {
   return true;
 }
 
+// Only one domain is active at a time, for runs, syncs and allocations alike.
+Domain& Pipeline::enter_domain(const Product& product) {
+  if (product.resident) use_.domains.note_use(product.resident->slab->domain->id());
+  const int id = product.resident ? product.resident->slab->domain->id() : use_.domains.ring_id();
+  if (!in_flight_.empty() && in_flight_.back().chunk->domain->id() != id) retire_all();
+  return *use_.domains.open(id);
+}
+
 // With `rows` of 0, the split decides.
-std::shared_ptr<const Pipeline::Chunk> Pipeline::prepare(size_t index, int64_t row, int64_t rows) {
-  const auto& [gemm, route, resident] = products_[index];
-  if (resident) use_.domains.note_use(resident->slab->domain->id());
-  // Only one domain is active at a time, for runs, syncs and allocations alike.
-  const int domain = resident ? resident->slab->domain->id() : use_.domains.ring_id();
-  if (!in_flight_.empty() && in_flight_.back().chunk->domain->id() != domain) retire_all();
+std::shared_ptr<const Pipeline::Chunk> Pipeline::prepare(size_t index, Domain& domain, int64_t row,
+                                                         int64_t rows) {
+  const Gemm* gemm = products_[index].gemm;
+  const Route& route = products_[index].route;
   use_.cores.wake();
 
   const Split split(*gemm, route, use_.cores.count(), use_.max_rows);
   if (rows == 0) rows = std::min(split.chunk_rows(gemm->m), gemm->m - row);
-  auto chunk = std::make_shared<Chunk>(Chunk{index, split, row, rows, use_.domains.open(domain)});
+  auto chunk = std::make_shared<Chunk>(Chunk{index, split, row, rows, &domain});
   const int64_t k = gemm->weights.padded_k(), slots = padded_rows(rows);
   const int64_t bytes = route.type->a_bytes(slots * k);
   chunk->a = chunk->domain->take(Domain::kInput, bytes);

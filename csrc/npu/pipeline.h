@@ -51,7 +51,7 @@ class Pipeline {
     size_t product;
     Split split;
     int64_t row, rows;
-    std::shared_ptr<Domain> domain;
+    Domain* domain;
     std::shared_ptr<Buffer> a{};
     Cells cells{};
     std::vector<RowStats> stats{};
@@ -67,7 +67,8 @@ class Pipeline {
     Job job{};
   };
 
-  std::shared_ptr<const Chunk> prepare(size_t index, int64_t row, int64_t rows);
+  Domain& enter_domain(const Product& product);
+  std::shared_ptr<const Chunk> prepare(size_t index, Domain& domain, int64_t row, int64_t rows);
   bool submit(const std::shared_ptr<const Chunk>& chunk, int64_t slice);
   bool stage(const Product& product, Tile& tile);
   void add_runs(const Product& product, Tile& tile);

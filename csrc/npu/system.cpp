@@ -74,8 +74,12 @@ Board Board::detect() {
   std::error_code absent;
   if (board.device.empty() && fs::exists(root / "sys/class/misc/rknpu", absent))
     board.device = root / "dev/rknpu";
-  for (const fs::path& node : children(root / "sys/class/accel"))
-    board.has_rocket |= has(contents(node / "device/uevent"), "DRIVER=rocket");
+  for (const fs::path& node : children(root / "sys/class/accel")) {
+    const std::string event = contents(node / "device/uevent");
+    if (!has(event, "DRIVER=rocket")) continue;
+    board.has_rocket = true;
+    compatible += event;
+  }
 
   const std::string name = environment("TORCH_RKNN_CHIP");
   board.chip = chip_in(name.empty() ? compatible : "rockchip," + name);

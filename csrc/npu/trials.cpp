@@ -13,13 +13,13 @@
 namespace rknn::npu {
 namespace {
 
-// The best of two, after a first call that creates contexts and wakes the NPU.
+// The best of three, after a first call that creates contexts and wakes the NPU.
 template <class Body>
 double seconds_of(Body body) {
   using Clock = std::chrono::steady_clock;
   body();
   Clock::duration best = Clock::duration::max();
-  for (int round = 0; round < 2; ++round) {
+  for (int round = 0; round < 3; ++round) {
     const auto start = Clock::now();
     body();
     best = std::min(best, Clock::now() - start);
@@ -87,8 +87,12 @@ Corrections measure(Device& device, const Gemm& like, const Route& route) {
   Packed packed = create_packed(header, ordinary.data());
   const auto release = [&](const uint8_t* address) { device.release(address); };
   const std::lock_guard exclusive(device.lock());
-  const std::unique_ptr<uint8_t, decltype(release)> placed(
-      route.in_place ? device.place(packed) : nullptr, release);
+  std::unique_ptr<uint8_t, decltype(release)> placed(nullptr, release);
+  try {
+    if (route.in_place) placed.reset(device.place(packed));
+  } catch (const Fault&) {
+    // A model has filled the NPU's memory. The ring's timing corrects the estimate nearly as well.
+  }
   if (placed) packed = open_packed(placed.get(), bytes);
 
   const std::vector<float> input(Correction::kManyRows * header.k);
