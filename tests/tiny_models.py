@@ -52,10 +52,10 @@ CAUSAL = {
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2},
     },
 }
-MASKED = {name: {} for name in ("bert", "roberta", "distilbert", "albert", "electra", "mobilebert")}
-MASKED |= {"deberta-v2": {}, "modernbert": {}}
+MASKED = {name: {} for name in ("bert", "roberta", "distilbert", "albert", "electra")}
+MASKED |= {"deberta-v2": {}, "modernbert": {}, "mobilebert": {"num_hidden_layers": 4, "embedding_size": 32}}
 SEQ2SEQ = {"t5": {}, "mt5": {}, "bart": {}, "switch_transformers": {"num_sparse_encoder_layers": 1}}
-SEQ2SEQ |= {"nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2}}
+SEQ2SEQ |= {"nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2, "num_experts": 2}}
 VISION = {name: {} for name in ("vit", "dinov2", "clip_vision_model", "siglip_vision_model")}
 VISION |= {"siglip2_vision_model": {"num_patches": 16}}
 AUDIO = {"wav2vec2": CONV, "wavlm": CONV, "hubert": CONV}

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -43,14 +43,16 @@ class Weight:
     @property
     def parameter(self) -> Tensor:
         _, module, attribute = self.holders[0]
-        return (
-            module._parameters[attribute] if attribute in module._parameters else getattr(module, attribute)
-        )  # type: ignore[return-value]
+        return cast(Tensor, module._parameters[attribute])
 
     @property
     def is_packed(self) -> bool:
         _, module, attribute = self.holders[0]
         return isinstance(module, PackedModule) and attribute in module._forms
+
+    @property
+    def is_table(self) -> bool:
+        return any(isinstance(holder.module, nn.Embedding) for holder in self.holders)
 
     @property
     def layer(self) -> Holder | None:
@@ -76,11 +78,22 @@ def _is_conv1d_class(cls: type) -> bool:
     return (cls.__module__, cls.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-def _experts_are_transposed(module: nn.Module) -> bool:
-    """A wrong guess costs speed only: a product the other way round unpacks the weight."""
-    if hasattr(module, "is_transposed"):
-        return bool(module.is_transposed)
-    return "linear" not in type(module).forward.__code__.co_names
+def _experts_form(form: Form, module: nn.Module, attribute: str) -> Form | None:
+    """Outside transformers' experts registry, which way round the matrices lie is inferred.
+
+    A wrong guess costs speed only: a product the other way round unpacks the matrix.
+    """
+    if len(form.shape) == 3 and min(form.shape[1:]) > 1:
+        uses_linear = "linear" in type(module).forward.__code__.co_names
+        transposed = getattr(module, "is_transposed", not uses_linear)
+        return dataclasses.replace(form, count=form.shape[0], transposed=transposed)
+    # All experts end to end. Where every projection has one shape, the last is the way back down.
+    count = next((value for name, value in vars(module).items() if name.endswith("num_experts")), 0)
+    names = [name for name, parameter in module._parameters.items() if parameter is not None]
+    is_uniform = len(names) > 1 and all(getattr(module, name).shape == form.shape for name in names)
+    if len(form.shape) == 2 and is_uniform and 1 < count < form.shape[0] and form.shape[0] % count == 0:
+        return dataclasses.replace(form, count=count, transposed=attribute == names[-1])
+    return None
 
 
 def _form_of(holder: Holder, tensor: Tensor) -> Form | None:
@@ -97,8 +110,8 @@ def _form_of(holder: Holder, tensor: Tensor) -> Form | None:
             return dataclasses.replace(form, transposed=True)
     if isinstance(module, nn.MultiheadAttention) and attribute.endswith("proj_weight"):
         return dataclasses.replace(form, count=3 if attribute == "in_proj_weight" else 1)
-    if tensor.dim() == 3 and ("Expert" in type(module).__name__ or hasattr(module, "_apply_gate")):
-        return dataclasses.replace(form, count=len(tensor), transposed=_experts_are_transposed(module))
+    if "Expert" in type(module).__name__ or hasattr(module, "_apply_gate"):
+        return _experts_form(form, module, attribute)
     return None
 
 
@@ -133,7 +146,7 @@ def survey(model: nn.Module, ties: Mapping[str, str] | None = None) -> list[Weig
     for holder, tensor in registrations:
         groups.setdefault(id(tensors.get((ties or {}).get(holder.key, ""), tensor)), []).append(holder)
 
-    heads, adapters, wrapped = set(), set[nn.Module](), set()
+    heads, adapters, wrapped = (set[nn.Module]() for _ in range(3))
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings"):
             head = module.get_output_embeddings()  # type: ignore[operator]
@@ -152,8 +165,7 @@ def survey(model: nn.Module, ties: Mapping[str, str] | None = None) -> list[Weig
         if form is None:
             continue
         modules = [holder.module for holder in holders]
-        form = dataclasses.replace(form, is_table=any(isinstance(module, nn.Embedding) for module in modules))
-        weight = Weight(form, holders, is_head=form.is_table or not heads.isdisjoint(modules))
+        weight = Weight(form, holders, is_head=not heads.isdisjoint(modules))
         if not weight.is_packed:
             weight.obstacle = _obstacle(holders, tensor, adapters)
             weight.becomes_linear = all(_is_conv1d_class(type(m)) and m not in wrapped for m in modules)
@@ -203,7 +215,7 @@ class Selection:
         if self.include is not None and not any(_matches(weight, pattern) for pattern in self.include):
             return "not included"
         form = weight.form
-        if form.is_table and weight.layer is None and form.n * form.k < LARGE_TABLE_ELEMENTS:
+        if weight.is_table and weight.layer is None and form.n * form.k < LARGE_TABLE_ELEMENTS:
             return "a small embedding"
         return None
 
@@ -212,7 +224,7 @@ class Selection:
             if _matches(weight, pattern):
                 return find_scheme(name)
         scheme = find_scheme(self.scheme)
-        if weight.is_head and scheme.encoding is Encoding.STEPPED4:
+        if (weight.is_head or weight.is_table) and scheme.encoding is Encoding.STEPPED4:
             return find_scheme("w8a16" if scheme.float_activations else "w8a8")
         return scheme
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from torch_rknn.balance import Statistics
+from torch_rknn.calibration import calibrate
 from torch_rknn.layers.module import PackedModule
 from torch_rknn.reporting import note_reason
 from torch_rknn.schemes import Encoding, Scheme
@@ -93,15 +95,13 @@ def pack_plan(
     hidden = None if progress is None else not progress
     with tqdm(total=len(plan), desc="Packing weights", disable=hidden, delay=0 if progress else 0.5) as bar:
 
-        def pack(key: str, statistics: Any = None) -> None:
+        def pack(key: str, statistics: Statistics | None = None) -> None:
             weight, scheme = pending.pop(key)
             if statistics is not None or not weight.is_packed:
                 weight.install(weight.form.pack(read(weight), scheme, statistics))
             bar.update()
 
         if samples is not None:
-            from torch_rknn.calibration import calibrate
-
             layers = {
                 w.layer.key: w.layer.module for w, s in plan if w.layer and gains_from_calibration(w, s)
             }

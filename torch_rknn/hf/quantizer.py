@@ -12,6 +12,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_rknn import swap
+from torch_rknn.calibration import default_samples
 from torch_rknn.layers.convert import freeze_bias
 from torch_rknn.layers.module import packed_parameters
 from torch_rknn.reporting import note_reason
@@ -46,9 +47,9 @@ class RknnConfig(QuantizationConfigMixin):
         self.scheme, self.overrides = selection.scheme, selection.overrides
         self.include, self.exclude = selection.include, selection.exclude
         self.error_feedback = error_feedback
-        self.calibration: Any = True if calibration is None else calibration
         if isinstance(calibration, Iterator):
-            self.calibration = list(self.calibration)  # transformers copies the config
+            calibration = list(calibration)  # transformers copies the config
+        self.calibration: Any = True if calibration is None else calibration
         self.packed: dict[str, list[str]] = {}  # the keys in each scheme, as last saved or loaded
 
     def selection(self) -> Selection:
@@ -193,12 +194,12 @@ class RknnQuantizer(HfQuantizer):
                 raise ValueError(f"{key}: config.json lists it as {scheme}, but the checkpoint holds {found}")
 
     def _finish_packing(self, model: Any) -> None:
-        from torch_rknn.calibration import default_samples
         from torch_rknn.hf.reader import CheckpointReader
 
         config = self.quantization_config
         # Surveyed again, because the loader unties weights that the checkpoint holds with different values.
-        plan, missing = [], []
+        plan: swap.Plan = []
+        missing: swap.Plan = []
         for weight in survey(model):
             if (target := self._targets.get(weight.holders[0].key)) is None:
                 continue

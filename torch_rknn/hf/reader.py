@@ -2,7 +2,6 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 from safetensors import safe_open
@@ -49,15 +48,11 @@ class CheckpointReader:
         _, pattern, tensor = sources[0]
         if pattern is None:
             return tensor
-        converter = copy.deepcopy(self._converters[pattern])
+        converter: Any = copy.deepcopy(self._converters[pattern])
         for source, pattern, tensor in sources:
-            converter.add_tensor(target, source, pattern, _constant(tensor))
+            converter.add_tensor(target, source, pattern, tensor)
         value = converter.convert(target, model=self._model, config=self._model.config)[key]
         return value[0] if isinstance(value, list) else value
-
-
-def _constant(tensor: Tensor) -> Callable[[], Tensor]:
-    return lambda: tensor
 
 
 def _map_file(file: str) -> dict[str, Tensor]:

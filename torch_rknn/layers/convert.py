@@ -35,7 +35,7 @@ def install(module: nn.Module, name: str, blob: nn.Parameter, form: Form) -> Non
     """Makes `blob` the parameter `name` of `module`, which lets go of the float one."""
     forms = module.__dict__.get("_forms", {})
     if name not in forms:
-        base = getattr(module, "_float_class", type(module))
+        base: Any = getattr(module, "_float_class", type(module))
         module.__class__ = _packed_class(base, (*forms, name))
     module.__dict__["_forms"] = forms | {name: form}
     module._parameters[name] = blob

@@ -2,14 +2,15 @@
 
 import math
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_rknn import npu
-from torch_rknn.packing import pack_weight, packed_size, read_header
+from torch_rknn.balance import Statistics
+from torch_rknn.packing import pack_weight, packed_size, read_header, repack_weight
 from torch_rknn.schemes import Scheme
 
 
@@ -25,46 +26,51 @@ class Form:
     dtype: torch.dtype
     count: int = 1
     transposed: bool = False  # the parameter holds each matrix as [k, n]
-    is_table: bool = False  # an embedding looks rows up in it
+
+    @property
+    def height(self) -> int:
+        """The rows that one matrix takes in the parameter."""
+        return math.prod(self.shape[:-1]) // self.count
 
     @property
     def n(self) -> int:
-        return self.shape[-1] if self.transposed else math.prod(self.shape[:-1]) // self.count
+        return self.shape[-1] if self.transposed else self.height
 
     @property
     def k(self) -> int:
-        return self.shape[-2] if self.transposed else self.shape[-1]
+        return self.height if self.transposed else self.shape[-1]
 
     @property
-    def strides(self) -> tuple[int, ...]:
-        """Those of the parameter over the matrices laid out as dense [count, n, k]."""
-        matrix = (1, self.k) if self.transposed else (self.k, 1)
-        return (self.n * self.k, *matrix)[-len(self.shape) :]
+    def strides(self) -> list[int]:
+        return [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
 
     def placeholder(self, scheme: Scheme) -> Tensor:
         size = packed_size(self.n, self.k, scheme)
         return torch.empty((self.count, size) if self.count > 1 else size, dtype=torch.int8, device="meta")
 
-    def pack(self, weight: Tensor, scheme: Scheme, statistics: Any = None) -> Tensor:
+    def pack(self, weight: Tensor, scheme: Scheme, statistics: Statistics | None = None) -> Tensor:
         if weight.is_meta:
             return self.placeholder(scheme)
         seed = zlib.crc32(self.name.encode())
-        options = {"statistics": statistics, "seed": seed, "shared_with_embedding": self.is_table}
-        return self._stack(weight, scheme, lambda _, matrix: pack_weight(matrix, scheme, **options))
+        return self._stack(
+            weight, scheme, lambda _, w: pack_weight(w, scheme, statistics=statistics, seed=seed)
+        )
 
     def repack(self, blob: Tensor, weight: Tensor) -> Tensor:
-        """New values in the scheme of `blob`.
+        """New values in the scheme and balance of `blob`.
 
         The rotation is a new one. On the old grid, a change of under half a step would round to nothing.
         """
-        scheme = self.scheme_of(blob)
-        options = {"seed": zlib.crc32(blob.detach().numpy().data), "shared_with_embedding": self.is_table}
-        return self._stack(weight, scheme, lambda _, matrix: pack_weight(matrix, scheme, **options))
+        seed = zlib.crc32(blob.detach().numpy().data)
+        return self._stack(
+            weight, self.scheme_of(blob), lambda i, w: repack_weight(self.matrix(blob, i), w, seed)
+        )
 
-    def _stack(self, weight: Tensor, scheme: Scheme, pack: Any) -> Tensor:
+    def _stack(self, weight: Tensor, scheme: Scheme, pack: Callable[[int, Tensor], Tensor]) -> Tensor:
         if weight.shape != self.shape:
             raise ValueError(f"{self.name}: expected shape {list(self.shape)}, got {list(weight.shape)}")
-        matrices = (weight.mT if self.transposed else weight).detach().reshape(self.count, self.n, self.k)
+        matrices = weight.detach().reshape(self.count, self.height, -1)
+        matrices = matrices.mT if self.transposed else matrices
         try:
             if self.count == 1:
                 return pack(0, matrices[0])
@@ -76,12 +82,13 @@ class Form:
             raise type(error)(f"{self.name}: {error}") from None
 
     def unpack(self, blob: Tensor, dtype: torch.dtype, start: int, stop: int) -> Tensor:
-        """Rows `start` to `stop` of the matrices laid end to end, as [stop - start, k]."""
+        """Rows `start` to `stop` of the parameter, with its leading dimensions flattened."""
         parts = []
-        for index in range(start // self.n, -(-stop // self.n)):
-            first, last = max(start - index * self.n, 0), min(stop - index * self.n, self.n)
-            rows = torch.arange(first, last, device=blob.device)
-            parts.append(torch.ops.rknn.embedding(rows, self.matrix(blob, index), self.k, dtype))
+        for index in range(start // self.height, -(-stop // self.height)):
+            rows = slice(max(start - index * self.height, 0), stop - index * self.height)
+            channels = torch.arange(self.n, device=blob.device)[slice(None) if self.transposed else rows]
+            part = torch.ops.rknn.embedding(channels, self.matrix(blob, index), self.k, dtype)
+            parts.append(part.T[rows].contiguous() if self.transposed else part)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def matrix(self, blob: Tensor, index: int) -> Tensor:
@@ -93,9 +100,9 @@ class Form:
     def check(self, blob: Tensor) -> None:
         """Raises unless `blob` is a whole packed tensor of this form."""
         if blob.dtype != torch.int8 or blob.shape[:-1] != ((self.count,) if self.count > 1 else ()):
+            expected = f"a stack of {self.count} packed weights" if self.count > 1 else "a packed weight"
             raise ValueError(
-                f"{self.name}: expected {self.count} packed int8 matrix(es) of [{self.n}, {self.k}], "
-                f"got {blob.dtype} of shape {list(blob.shape)}"
+                f"{self.name}: expected {expected}, got {blob.dtype} of shape {list(blob.shape)}"
             )
         for index in range(self.count):
             try:

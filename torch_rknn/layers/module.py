@@ -16,6 +16,7 @@ def as_parameter(blob: Tensor) -> nn.Parameter:
     with torch.inference_mode(False):
         parameter = nn.Parameter(torch.empty(0, dtype=blob.dtype, device=blob.device), requires_grad=False)
     parameter.data = blob
+    parameter._is_hf_initialized = True  # type: ignore[attr-defined]  # as on its views
     return parameter
 
 
@@ -72,7 +73,7 @@ class PackedModule(nn.Module):
             for name, form in self._forms.items():
                 destination[prefix + name] = form.neutral(destination[prefix + name])
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, *lists: list[str]
     ) -> None:
         missing, _, errors = lists

@@ -49,23 +49,21 @@ class PackedWeight(Tensor):
         """An ordinary tensor with these values."""
         if self.numel() == 0 or self.is_meta:
             return torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        start, stop = self._row_range()
-        rows = self.form.unpack(self.blob, self.dtype, start, stop)
-        return rows.as_strided(self.shape, self.stride(), self.storage_offset() - start * self.form.k)
-
-    def _row_range(self) -> tuple[int, int]:
-        first = int(self.storage_offset())
+        first, width = int(self.storage_offset()), self.form.shape[-1]
         last = first + sum(
             (size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True)
         )
-        return first // self.form.k, last // self.form.k + 1
+        rows = self.form.unpack(self.blob, self.dtype, first // width, last // width + 1)
+        return rows.as_strided(self.shape, self.stride(), rows.storage_offset() + first % width)
 
-    def _is_rows(self) -> bool:
-        """Whether this is a run of whole rows, which is what the kernels multiply by."""
-        k = self.form.k
-        if self.dim() != 2 or self.numel() == 0 or self.shape[1] != k or self.storage_offset() % k:
+    def _is_channels(self) -> bool:
+        """Whether each row is a whole output channel, and they follow one another."""
+        n, k, offset = self.form.n, self.form.k, self.storage_offset()
+        if self.dim() != 2 or self.numel() == 0 or self.shape[1] != k or self.is_meta:
             return False
-        return self.is_contiguous() and not self.is_meta
+        if self.form.transposed:
+            return self.shape[0] == n and self.stride() == (1, n) and offset % (n * k) == 0
+        return self.is_contiguous() and offset % k == 0
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["blob"], (self.form, self.storage_offset())
@@ -98,7 +96,7 @@ class PackedWeight(Tensor):
         return func(*args, **kwargs)
 
     # What follows never reaches the dispatcher, and would meet a tensor that has no storage.
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -135,7 +133,7 @@ class PackedWeight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.unpack().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({self.form.name}, shape={list(self.shape)}, dtype={self.dtype})"
 
 
@@ -177,10 +175,11 @@ def _write(func: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if isinstance(input, PackedWeight) or not (isinstance(weight, PackedWeight) and weight._is_rows()):
+    if isinstance(input, PackedWeight) or not (isinstance(weight, PackedWeight) and weight._is_channels()):
         return None
     form = weight.form
-    start, stop = weight._row_range()
+    start = int(weight.storage_offset()) // form.k
+    stop = start + len(weight)
     first, last = start // form.n, (stop - 1) // form.n
     if stop - start == form.n and first == last:
         return operators.linear(input, form.matrix(weight.blob, first), bias, form.n)
@@ -223,7 +222,7 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor | None:
 
 
 def _embedding(table: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor | None:
-    if not (isinstance(table, PackedWeight) and table._is_rows() and table.form.count == 1):
+    if not (isinstance(table, PackedWeight) and table._is_channels() and table.form.count == 1):
         return None
     if table.shape[0] != table.form.n:
         return None
@@ -238,7 +237,7 @@ def _equal(left: Tensor, right: Tensor) -> bool | None:
     """transformers compares a head with its embedding when a checkpoint holds both."""
     if not (isinstance(left, PackedWeight) and isinstance(right, PackedWeight)):
         return None
-    is_whole = all(view._is_rows() and view.shape == view.form.shape for view in (left, right))
+    is_whole = all(view._is_channels() and view.shape == view.form.shape for view in (left, right))
     return True if is_whole and torch.equal(left.blob, right.blob) else None
 
 
