@@ -50,12 +50,15 @@ void Cores::wake() {
 void Cores::wait(Job& job) {
   Lane& lane = lanes_[job.lane];
   std::unique_lock lock(mutex_);
-  // A caller that would only sleep runs a core's last job itself, which saves two wake-ups.
-  const bool adopted = lane.is_ready() && lane.queue.size() == 1 && lane.queue.front() == &job;
+  // A caller that would only sleep runs the job itself, so it never waits for a thread to wake.
+  const bool adopted = lane.is_ready() && lane.queue.front() == &job;
   if (adopted) take(lane);
   lock.unlock();
   wake();
-  if (adopted) finish(lane, job);
+  if (adopted) {
+    finish(lane, job);
+    wake();
+  }
   lock.lock();
   job_done_.wait(lock, [&] { return job.done; });
   if (job.error) std::rethrow_exception(job.error);

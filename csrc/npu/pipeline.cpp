@@ -136,10 +136,13 @@ bool Pipeline::stage(const Product& product, Tile& tile) {
 
   const auto stage = active<Staging>().stage;
   std::atomic<bool> finite = true;
-  parallel_for(tile.width, round_up(ceil_div(kStagedPieceValues, k), kBlockN),
-               [&](int64_t begin, int64_t end) {
-                 if (!stage(source, tile.column, tile.b, begin, end)) finite = false;
-               });
+  // Each row of a plain [K, N] matrix costs a TLB miss, which wider pieces spread over more values.
+  parallel_for(
+      tile.width,
+      round_up(ceil_div(kStagedPieceValues, k), source.is_packed() ? kBlockN : 4 * kBlockN),
+      [&](int64_t begin, int64_t end) {
+        if (!stage(source, tile.column, tile.b, begin, end)) finite = false;
+      });
   return finite;
 }
 

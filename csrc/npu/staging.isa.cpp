@@ -31,29 +31,34 @@ RKNN_INLINE void transpose_square(const T* from, int64_t from_stride, T* to, int
   unroll<kSide>([&](auto i) RKNN_INLINE_LAMBDA { store(to + i * to_stride, lines[i]); });
 }
 
-// Reads 32 channels of a plain matrix into rows of padded K, with zeros beyond its edges.
+// `stage` for a plain [K, N] matrix of the target's encoding. It goes along the source's rows,
+// each of which is on a page of its own.
 template <class T>
-void read_plain(const Weights& source, int64_t first, T* rows) {
-  constexpr int kSide = 16 / sizeof(T);
-  const T* from = reinterpret_cast<const T*>(source.data) + first * source.n_stride;
-  const int64_t k = source.k, stride = source.padded_k();
-  const int64_t count = min<int64_t>(kBlockN, source.n - first);
-  const int64_t square_k = source.k_stride != 1 && count == kBlockN ? k / kSide * kSide : 0;
-  for (int64_t depth = 0; depth < square_k; depth += kSide) {
-    for (int row = 0; row < kBlockN; row += kSide)
-      transpose_square(from + depth * source.k_stride + row, source.k_stride,
-                       rows + row * stride + depth, stride);
-  }
-  for (int64_t row = 0; row < kBlockN; ++row) {
-    T* to = rows + row * stride;
-    const int64_t filled = row < count ? k : 0;
-    if (source.k_stride == 1 && filled) {
-      std::memcpy(to, from + row * source.n_stride, k * sizeof(T));
-    } else {
-      for (int64_t depth = square_k; depth < filled; ++depth)
-        to[depth] = from[depth * source.k_stride + row];
+void stage_transposed(const Weights& source, int64_t first, const Weights& target, int64_t begin,
+                      int64_t end) {
+  constexpr int kSide = 16 / sizeof(T);  // no tile is smaller
+  const Tiling tiling = target.tiling;
+  for (int64_t depth = 0; depth < target.padded_k(); depth += kSide) {
+    uint8_t* tiles = const_cast<uint8_t*>(target.data) + target.native_offset_bytes(0, depth);
+    const int64_t tile_row_bytes =
+        target.native_offset_bytes(tiling.n, depth) - target.native_offset_bytes(0, depth);
+    const int64_t channel_bytes = tile_row_bytes / tiling.n;
+    for (int64_t channel = begin; channel < end; channel += kSide) {
+      const int64_t inside = channel & (tiling.n - 1);
+      T* to = reinterpret_cast<T*>(tiles + (channel - inside) * channel_bytes) + inside * tiling.k;
+      const T* from =
+          reinterpret_cast<const T*>(source.data) + depth * source.k_stride + first + channel;
+      const int64_t rows = source.k - depth, columns = source.n - first - channel;
+      if (rows >= kSide && columns >= kSide) {
+        transpose_square(from, source.k_stride, to, tiling.k);
+        continue;
+      }
+      T edge[kSide][kSide] = {};
+      for (int64_t row = 0; row < min<int64_t>(rows, kSide) && columns > 0; ++row)
+        std::memcpy(edge[row], from + row * source.k_stride,
+                    min<int64_t>(columns, kSide) * sizeof(T));
+      transpose_square(edge[0], kSide, to, tiling.k);
     }
-    std::memset(to + filled, 0, (stride - filled) * sizeof(T));
   }
 }
 
@@ -65,67 +70,74 @@ Weights stepped_slice(Weights weights, int64_t first, int64_t n) {
   return weights;
 }
 
-// Reads 32 channels into rows of padded K: fp16 if the source is, else int8.
-void read_block(const Weights& source, int64_t first, uint8_t* rows) {
-  const int64_t k = source.padded_k();
-  const bool halves = source.encoding == Encoding::kFloat16;
-  if (!source.is_packed())
-    return halves ? read_plain(source, first, reinterpret_cast<int16_t*>(rows))
-                  : read_plain(source, first, reinterpret_cast<int8_t*>(rows));
-  if (source.encoding == Encoding::kStepped4) {
-    thread_local Scratch expanded;
-    const Weights block{.n = kBlockN,
-                        .k = source.k,
-                        .data = expanded.get<uint8_t>(kBlockN * k),
-                        .tiling = packed_tiling(neutral_chip(), Encoding::kInt8)};
-    expand_stepped(stepped_slice(source, first, kBlockN), 0, kBlockN, block);
-    return read_block(block, 0, rows);
+bool is_transposed(const Weights& source) { return !source.is_packed() && source.k_stride != 1; }
+
+// One channel, padded with zeros: fp16 if the source is, else int8.
+void read_padded(const Weights& source, int64_t channel, uint8_t* values) {
+  if (source.is_packed()) return read_channel(source, channel, values, nullptr);
+  const int64_t bytes = channel < source.n ? source.bytes_of(source.k) : 0;
+  if (bytes) std::memcpy(values, source.data + source.bytes_of(channel * source.n_stride), bytes);
+  std::memset(values + bytes, 0, source.bytes_of(source.padded_k()) - bytes);
+}
+
+// Calls visit(a segment's first k, where channels [begin, end) start in it, their bytes).
+template <class Visit>
+void for_each_segment(const Weights& weights, int64_t begin, int64_t end, Visit visit) {
+  for (int64_t depth = 0; depth < weights.padded_k(); depth += weights.tiling.segment_k) {
+    const int64_t k = min<int64_t>(weights.tiling.segment_k, weights.padded_k() - depth);
+    visit(depth, const_cast<uint8_t*>(weights.data) + weights.native_offset_bytes(begin, depth),
+          weights.bytes_of((end - begin) * k));
   }
-  for (int row = 0; row < kBlockN; ++row)
-    read_channel(source, first + row, rows + row * (k << halves), nullptr);
+}
+
+void convert(const Weights& source, int64_t first, const Weights& target, int64_t begin,
+             int64_t end) {
+  const int64_t k = source.padded_k();
+  const bool stepped = source.encoding == Encoding::kStepped4;
+  const bool halves = source.encoding == Encoding::kFloat16;
+  if (stepped && target.encoding == Encoding::kInt8)
+    return expand_stepped(stepped_slice(source, first, target.n), begin, end, target);
+  if (is_transposed(source) && source.encoding == target.encoding)
+    return (halves ? stage_transposed<int16_t> : stage_transposed<int8_t>)(source, first, target,
+                                                                           begin, end);
+  // Whole tiles are contiguous within each segment. Those of int4 can be wider than the range.
+  if (source.encoding == target.encoding && source.tiling == target.tiling &&
+      target.tiling.n <= kBlockN) {
+    return for_each_segment(target, begin, end, [&](int64_t depth, uint8_t* to, int64_t bytes) {
+      std::memcpy(to, source.data + source.native_offset_bytes(first + begin, depth), bytes);
+    });
+  }
+
+  // The rest go a channel at a time. Sources that are slow to read so first become int8 tiles.
+  thread_local Scratch tile_scratch, row_scratch;
+  const bool indirect = stepped || is_transposed(source);
+  const Weights block{.n = kBlockN,
+                      .k = source.k,
+                      .data = indirect ? tile_scratch.get<uint8_t>(kBlockN * k) : nullptr,
+                      .tiling = packed_tiling(neutral_chip(), Encoding::kInt8)};
+  uint8_t* values = row_scratch.get<uint8_t>(4 * k);
+  Half* widened = reinterpret_cast<Half*>(values + 2 * k);
+  const bool widens = target.encoding == Encoding::kFloat16 && !halves;
+  Packed writable;
+  writable.weights = target;
+  writable.payload = const_cast<uint8_t*>(target.data);
+  for (int64_t channel = begin; channel < end; ++channel) {
+    if (indirect && channel % kBlockN == 0) convert(source, first + channel, block, 0, kBlockN);
+    read_padded(indirect ? block : source, indirect ? channel % kBlockN : first + channel, values);
+    for (int64_t i = 0; widens && i < k; i += kLanes)
+      store_floats(widened + i, load_floats(reinterpret_cast<const int8_t*>(values) + i));
+    write_channel(writable, channel, widens ? static_cast<void*>(widened) : values, nullptr);
+  }
 }
 
 bool stage(const Weights& source, int64_t first, const Weights& target, int64_t begin,
            int64_t end) {
-  if (source.encoding == Encoding::kStepped4 && target.encoding == Encoding::kInt8) {
-    expand_stepped(stepped_slice(source, first, target.n), begin, end, target);
-    return true;
-  }
-  const int64_t k = source.padded_k();
-  const bool halves = source.encoding == Encoding::kFloat16;
-  Packed writable;
-  writable.weights = target;
-  writable.payload = const_cast<uint8_t*>(target.data);
+  convert(source, first, target, begin, end);
   bool finite = true;
-
-  // A range of whole tiles is contiguous within each segment. int4 tiles are wider than a block.
-  if (source.encoding == target.encoding && source.tiling == target.tiling &&
-      target.tiling.n <= kBlockN) {
-    for (int64_t depth = 0; depth < k; depth += target.tiling.segment_k) {
-      const uint8_t* from = source.data + source.native_offset_bytes(first + begin, depth);
-      const int64_t bytes =
-          source.bytes_of((end - begin) * min<int64_t>(target.tiling.segment_k, k - depth));
-      std::memcpy(writable.payload + target.native_offset_bytes(begin, depth), from, bytes);
-      finite &= !halves || is_finite(from, bytes);
-    }
-    return finite;
-  }
-
-  thread_local Scratch block_scratch, row_scratch;
-  uint8_t* rows = block_scratch.get<uint8_t>(kBlockN * k << halves);
-  Half* widened = row_scratch.get<Half>(k);
-  for (int64_t block = begin; block < end; block += kBlockN) {
-    read_block(source, first + block, rows);
-    finite &= !halves || is_finite(rows, 2 * kBlockN * k);
-    for (int row = 0; row < kBlockN; ++row) {
-      const void* values = rows + row * (k << halves);
-      if (target.encoding == Encoding::kFloat16 && !halves) {
-        for (int64_t i = 0; i < k; i += kLanes)
-          store_floats(widened + i, load_floats(static_cast<const int8_t*>(values) + i));
-        values = widened;
-      }
-      write_channel(writable, block + row, values, nullptr);
-    }
+  if (source.encoding == Encoding::kFloat16) {
+    for_each_segment(target, begin, end, [&](int64_t, const uint8_t* halves, int64_t bytes) {
+      finite &= is_finite(halves, bytes);
+    });
   }
   return finite;
 }
