@@ -160,12 +160,18 @@ RowStats prologue(const Gemm& gemm, int64_t row, const Cells& cells, int64_t slo
   });
   float factor = 1;
   if (cells.dtype != DType::kFloat32) {
-    stats.scale = fit_range(values, count, gemm.prologue.quantize, factor);
+    stats.scale = fit_range(values, count, !is_float(cells.dtype), factor);
   }
-  const auto scaled = [=](int64_t k) RKNN_INLINE_LAMBDA { return load<F32>(values + k) * factor; };
-  if (gemm.prologue.quantize) {
-    stats.sum = write_integers(
-        cells, slot, count, [=](int64_t k) RKNN_INLINE_LAMBDA { return round_to_int(scaled(k)); });
+  const auto scaled = [values, &factor](int64_t k)
+                          RKNN_INLINE_LAMBDA { return load<F32>(values + k) * factor; };
+  if (!is_float(cells.dtype)) {
+    for (int digit = 0; digit < cells.digit; ++digit, factor = kDigitBase) {
+      for (int64_t k = 0; k < count; k += kLanes)
+        store(values + k, scaled(k) - to_float(round_to_int(scaled(k))));
+    }
+    stats.sum = write_integers(cells, slot, count, [=](int64_t k) RKNN_INLINE_LAMBDA {
+      return round_to_int(load<F32>(values + k) * factor);
+    });
     return stats;
   }
   if (cells.dtype == DType::kFloat32)

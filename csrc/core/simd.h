@@ -140,10 +140,10 @@ RKNN_INLINE auto reduce_max(V value) {
 
 // a * b + c, fused where the set can: not for results that must match across CPUs.
 RKNN_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
-#if RKNN_AVX512
-  return _mm512_fmadd_ps(a, b, c);
-#elif RKNN_AVX2
-  return _mm256_fmadd_ps(a, b, c);
+#if RKNN_AVX512 || RKNN_AVX2
+  // With the intrinsic, GCC 12 lets a tile's sums wander between registers.
+  asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
 #elif RKNN_NEON
   return vfmaq_f32(c, a, b);
 #else

@@ -27,7 +27,11 @@ struct Cells {
   DType dtype;
   int32_t cell;  // 4, 8, 16 or 32 values, and at least 8 bytes
   int64_t rows;
+  // With an integer dtype, a float row is scaled to -127..127 and written in base kDigitBase. This
+  // is the digit to take; the first is the quantized row.
+  int32_t digit = 0;
 };
+constexpr float kDigitBase = 254;  // so that what rounding leaves fills -127..127 again
 
 // Sums for the epilogue: int32 for an integer product, else fp32. Row r, column c is the total of
 // parts[p][r * row_stride + c / 4 * cell_stride + c % 4], one part for each K segment. Native C has

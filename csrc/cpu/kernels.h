@@ -21,6 +21,13 @@ struct Block {
   int64_t octets[kBlockN / 8] = {};
 };
 
+// Memory that the driver needs next: two runs of `bytes`, as tiles of 16 channels make of a block.
+// A kernel spreads its prefetches over its own run.
+struct Ahead {
+  const uint8_t* runs[2] = {};
+  int64_t bytes = 0;
+};
+
 struct Tile {
   const void* input;             // [groups][rows][32]
   const int32_t* group_offsets;  // [groups][rows], if the kernel has `offset_groups`
@@ -29,12 +36,11 @@ struct Tile {
   const uint32_t* starts;  // what each row's sums start from; null adds to what `sums` holds
   uint32_t* sums;          // the bits of int32 or fp32
   int64_t sums_stride;
-  // Memory that the driver needs next. The kernel spreads its prefetches over its run.
-  const uint8_t* ahead;
-  int64_t ahead_bytes;
+  Ahead ahead;
 };
 
 constexpr int kMaxTileRows = 12;
+constexpr int kDigits = 2;  // of a float row that meets integer weights as int8 rows
 
 struct Kernel {
   DType input = DType::kInt8;
@@ -64,7 +70,11 @@ struct Arithmetic {
 
 struct Kernels {
   Arithmetic integer, floating;
-  int64_t panel_bytes;  // of L1, for a panel or for the rows that a direct kernel rereads
+  int64_t panel_bytes;   // the most of one panel
+  int64_t stream_bytes;  // the most weights for one call of a direct kernel
+
+  // Makes the first of kDigits rows of integer sums the fp32 sums of the row that they spell.
+  void (*join_digits)(uint32_t* sums, int64_t stride, int64_t columns);
 
   // Applies `scales` to a float panel of `groups` groups that starts at `column` and `depth`.
   void (*scale_panel)(const Gemm& gemm, int64_t column, int64_t depth, int64_t groups,

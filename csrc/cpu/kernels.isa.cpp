@@ -1,6 +1,7 @@
 // Fills one instruction set's table of kernels.
 #include "cpu/kernels.h"
 
+#include "core/stages.h"
 #include "cpu/panels.h"
 #include "cpu/tiles.h"
 
@@ -19,6 +20,16 @@ template <class Source>
 void offset_groups(const int8_t* input, int64_t groups, int64_t rows, int32_t* offsets) {
   for (int64_t i = 0; i < groups * rows; i += rows) {
     offsets[i] = Source::group_offset(input + i * kGroupK);
+  }
+}
+
+void join_digits(uint32_t* sums, int64_t stride, int64_t columns) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    F32 total{};
+    for (int digit = kDigits; digit-- > 0;) {
+      total = total * (1 / kDigitBase) + to_float(load<I32>(sums + digit * stride + column));
+    }
+    store(sums + column, total);
   }
 }
 
@@ -54,10 +65,12 @@ const Kernels& Kernels::of() {
                             panel_from_channels<FloatMath, int8_t>},
                    .float16 = {dot_kernel<FloatMath, Half, kFloatDirect>(),
                                panel_from_channels<FloatMath, Half>},
-                   .stepped = {lane_kernel<FloatStepped, kFloatStepped>(),
-                               panel_from_stepped<FloatMath>},
+                   .stepped = {{}, panel_from_stepped<FloatMath>},
                    .build_panels_from_columns = panels_from_columns<FloatMath>},
       .panel_bytes = kPanelBytes,
+      .stream_bytes = kStreamBytes,
+
+      .join_digits = cpu::join_digits,
       .scale_panel = cpu::scale_panel,
       .widen_int4 = cpu::widen_int4,
       .expand_stepped = expand_stepped_block,

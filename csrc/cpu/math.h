@@ -18,6 +18,19 @@
 namespace rknn::cpu {
 namespace {
 
+// A vector of weights, loaded alone and where it is written: the in-order Cortex-A55 stalls on a
+// paired load, and on one that the compiler has moved down to its use.
+template <class V>
+RKNN_INLINE V load_weights(const void* from) {
+#if RKNN_NEON
+  V value;
+  asm volatile("ldr %q0, %1" : "=w"(value) : "m"(*static_cast<const Vector<uint8_t>*>(from)));
+  return value;
+#else
+  return load<V>(from);
+#endif
+}
+
 template <class T, class SumVector>
 struct MathOf {
   using Scalar = T;
@@ -131,7 +144,7 @@ struct PanelSource : Math {
   RKNN_INLINE static Sum open(Sum sum, const int32_t*) { return sum; }
   template <int kWord>
   RKNN_INLINE static Sum word(const uint8_t* weights, Steps) {
-    return load<Sum>(weights + kWord * kLineBytes);
+    return load_weights<Sum>(weights + kWord * kLineBytes);
   }
   RKNN_INLINE static Sum close(Sum, Sum partial, const auto&) { return partial; }
   RKNN_INLINE static Sum finish(Sum sum) { return sum; }
@@ -144,26 +157,6 @@ struct SteppedSource : PanelSource<Math> {
   template <int kWord>
   RKNN_INLINE static U32 line_of(const uint8_t* weights) {
     return load<U32>(weights + kWord * Math::kPerWord / kPerLine * kLineBytes);
-  }
-};
-
-struct FloatStepped : SteppedSource<FloatMath> {
-  using Steps = const int8_t*;
-
-  RKNN_INLINE static Steps read_steps(const int8_t* from) { return from; }
-  RKNN_INLINE static F32 open(F32, const int32_t*) { return F32{}; }
-  template <int kWord>
-  RKNN_INLINE static F32 word(const uint8_t* weights, Steps) {
-    const U32 line = line_of<kWord>(weights);
-#if RKNN_AVX512
-    constexpr F32 kValues{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-    return _mm512_permutexvar_ps(__m512i(line >> (kWord % 4 * 8 + kWord % 8 / 4 * 4)), kValues);
-#else
-    return to_float(nibble_at<kWord % 8>(line));
-#endif
-  }
-  RKNN_INLINE static F32 close(F32 sum, F32 partial, Steps steps) {
-    return multiply_add(partial, load_floats(steps), sum);
   }
 };
 

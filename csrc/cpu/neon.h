@@ -8,7 +8,7 @@ namespace rknn::cpu {
 namespace {
 
 struct ByteMath : MathOf<int8_t, U32> {
-  RKNN_INLINE static U32 read(const int8_t* from, int64_t) { return load<U32>(from); }
+  RKNN_INLINE static U32 read(const int8_t* from, int64_t) { return load_weights<U32>(from); }
 };
 
 #if defined(__ARM_FEATURE_DOTPROD)
@@ -100,12 +100,12 @@ struct LongStepped : SteppedSource<ByteMath> {
 using PanelMath = LaneMath;
 using DirectMath = LongMath;
 using IntegerStepped = LongStepped;
-constexpr Shape kIntegerPanel{5, 20}, kIntegerDirect{4, 16, 16}, kIntegerStepped{4, 8};
+constexpr Shape kIntegerPanel{5, 20}, kIntegerDirect{4, 16, 16}, kIntegerStepped{4, 4};
 
 #endif
 
-constexpr Shape kFloatPanel{5, 20}, kFloatDirect{4, 16, 8}, kFloatStepped{4, 8, 8};
-constexpr int64_t kPanelBytes = 16 << 10;
+constexpr Shape kFloatPanel{5, 20}, kFloatDirect{4, 16, 8};
+constexpr int64_t kPanelBytes = 16 << 10, kStreamBytes = 16 << 10;
 
 }  // namespace
 }  // namespace rknn::cpu

@@ -44,27 +44,32 @@ RKNN_INLINE typename Math::Sum gather_word(At at) {
   }
 }
 
-template <class Math, class Stored>
+template <class Math, class Stored, bool kUsual = false>
 void panel_from_channels(const Block& arguments, int64_t groups, void* panel) {
   constexpr int kWords = Math::kPerVector / Math::kPerWord, kShared = kLanes / kWords;
-  const Block block = arguments;
+  if (!kUsual && has_usual_tiles<Stored>(arguments))
+    return panel_from_channels<Math, Stored, true>(arguments, groups, panel);
+  const Block block = kUsual ? with_usual_tiles<Stored>(arguments) : arguments;
   for (int64_t group = 0; group < groups; ++group) {
     for (int channel = 0; channel < kBlockN; channel += kLanes) {
-      const uint8_t* first = block.data + group * block.group + channel % 8 * block.channel;
+      const uint8_t* octets[ceil_div(kLanes, 8)];
+      unroll<ceil_div(kLanes, 8)>([&](auto i) RKNN_INLINE_LAMBDA {
+        octets[i] = block.data + group * block.group + arguments.octets[channel / 8 + i] +
+                    channel % 8 * block.channel;
+      });
+      uint8_t* lines =
+          static_cast<uint8_t*>(panel) + group * (kGroupK / Math::kPerWord) * kLineBytes;
       unroll<kGroupK / Math::kPerVector>([&](auto part) RKNN_INLINE_LAMBDA {
         constexpr int kDepth = part * Math::kPerVector;
         typename Math::Sum vectors[kWords];
         unroll<kWords>([&](auto i) RKNN_INLINE_LAMBDA {
           constexpr int kChannel = i * kShared;
           vectors[i] = Math::read(
-              weights_at<Stored>(block, first + arguments.octets[(channel + kChannel) / 8],
-                                 kChannel % 8, kDepth),
-              block.channel);
+              weights_at<Stored>(block, octets[kChannel / 8], kChannel % 8, kDepth), block.channel);
         });
         transpose(vectors);
         unroll<kWords>([&](auto i) RKNN_INLINE_LAMBDA {
-          store_words<Math>(panel, uint64_t(group) * kGroupK + kDepth + i * Math::kPerWord, channel,
-                            vectors[i]);
+          store_words<Math>(lines, kDepth + i * Math::kPerWord, channel, vectors[i]);
         });
       });
     }

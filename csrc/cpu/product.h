@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <span>
 
 #include "core/stages.h"
 #include "cpu/kernels.h"
@@ -36,17 +35,18 @@ class Product {
     return tile * (rows_ / tiles_) + std::min(tile, rows_ % tiles_);
   }
   int64_t groups_at(int64_t depth) const;
-  std::span<const uint8_t> stored(int64_t column, int64_t depth) const;
+  Ahead stored(int64_t column, int64_t depth) const;
   void multiply(const uint8_t* prepared, const Piece& piece, const Block& weights,
-                std::span<const uint8_t> ahead, uint32_t* sums, int64_t sums_stride) const;
+                const Ahead& ahead, uint32_t* sums, int64_t sums_stride) const;
 
   const Gemm* gemm_;
   const Kernels* kernels_;
   const Arithmetic* arithmetic_;
   const Reader* reader_;  // null for plain [K, N] weights
   const Kernel* kernel_;
-  int64_t row_, rows_, tiles_;
-  int64_t max_groups_;  // of one call of the kernel
+  int64_t digits_;              // rows that the kernels see for each row of the input
+  int64_t row_, rows_, tiles_;  // `rows_` counts the kernels' rows
+  int64_t max_groups_;          // of one call of the kernel
   // Prepared memory: the tiles' inputs, then at these offsets each row's stats, the start of its
   // sums, and the tiles' group offsets.
   int64_t stats_, starts_, group_offsets_, bytes_;

@@ -9,23 +9,29 @@
 namespace rknn::cpu {
 namespace {
 
-// Spreads a tile's prefetches evenly over `count` calls.
+// Spreads a tile's prefetches evenly over `pairs` of them. kNear is for L1, which a panel needs
+// for itself; otherwise they stop in L2.
+template <bool kNear>
 class Prefetcher {
  public:
-  RKNN_INLINE Prefetcher(const Tile& tile, uint32_t count)
-      : next_(reinterpret_cast<uintptr_t>(tile.ahead)),
-        step_(min<uint32_t>(64, (uint32_t(tile.ahead_bytes) + count - 1) / count)) {}
+  RKNN_INLINE Prefetcher(const Ahead& ahead, uint32_t pairs)
+      : runs_{uintptr_t(ahead.runs[0]), uintptr_t(ahead.runs[1])},
+        step_(min<uint32_t>(64, (uint32_t(ahead.bytes) + pairs - 1) / pairs)) {}
 
-  template <int kCalls = 1>
+  // Issues share kIndex, of kShares, of kPairs pairs.
+  template <int kPairs, int kIndex = 0, int kShares = 1>
   RKNN_INLINE void advance() {
-    unroll<kCalls>([&](auto) RKNN_INLINE_LAMBDA {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);  // into L2
-      next_ += step_;
-    });
+    unroll<(kIndex + 1) * kPairs / kShares - kIndex * kPairs / kShares>(
+        [&](auto) RKNN_INLINE_LAMBDA {
+          unroll<2>([&](auto i) RKNN_INLINE_LAMBDA {
+            __builtin_prefetch(reinterpret_cast<const void*>(runs_[i]), 0, kNear ? 3 : 2);
+            runs_[i] += step_;
+          });
+        });
   }
 
  private:
-  uintptr_t next_, step_;
+  uintptr_t runs_[2], step_;
 };
 
 template <int kRows, int kVectors, class Body>
@@ -54,11 +60,12 @@ void lane_tile(const Tile& arguments) {
   constexpr int kWords = kRun / Source::kPerWord;
   constexpr int kRunBytes = kRun / Source::kPerLine * kLineBytes;
   // Stepped weights come from memory at the rate that they are read, and panels much more slowly.
-  constexpr int kPrefetches =
-      Source::kPerLine == 8 ? max(1, kRunBytes / 64 / kPasses) : max(1, kWords * kLanes / 16);
+  constexpr bool kStepped = Source::kPerLine == 8;
+  constexpr int kPrefetches = max(1, kStepped ? kRunBytes / 128 / kPasses : kRun * kLanes / 128);
 
   const Tile tile = arguments;
-  Prefetcher prefetcher(tile, kPasses * tile.groups * (kGroupK / kRun) * kPrefetches);
+  Prefetcher<kStepped> prefetcher(tile.ahead,
+                                  kPasses * tile.groups * (kGroupK / kRun) * kPrefetches);
 #pragma GCC unroll 1
   for (int channel = 0; channel < kBlockN; channel += kVectors * kLanes) {
     const auto* input = static_cast<const typename Source::Scalar*>(tile.input);
@@ -68,7 +75,7 @@ void lane_tile(const Tile& arguments) {
     do {
       typename Source::Steps steps[kVectors];
       typename Source::Partial partials[kRows][kVectors];
-      if constexpr (Source::kPerLine == 8) {
+      if constexpr (kStepped) {
         const int8_t* from = tile.weights.steps + group * kBlockN + channel;
         __builtin_prefetch(from + 8 * kBlockN);
         unroll<kVectors>(
@@ -81,7 +88,7 @@ void lane_tile(const Tile& arguments) {
 #pragma GCC unroll 1
       for (int run = 0; run < kGroupK / kRun; ++run, input += kRun, weights += kRunBytes) {
         unroll<kWords>([&](auto word) RKNN_INLINE_LAMBDA {
-          prefetcher.advance<(word + 1) * kPrefetches / kWords - word * kPrefetches / kWords>();
+          prefetcher.template advance<kPrefetches, word, kWords>();
           Sum decoded[kVectors];
           unroll<kVectors>([&](auto v) RKNN_INLINE_LAMBDA {
             decoded[v] = Source::template word<word>(weights + v * kVectorBytes, steps[v]);
@@ -127,18 +134,41 @@ RKNN_INLINE const Stored* weights_at(const Block& block, const uint8_t* group, i
          depth % 16;
 }
 
+// Native tiles of the usual size hold this many channels by 32.
+template <class Stored>
+constexpr int kUsualTileN = 32 / sizeof(Stored);
+
+template <class Stored>
+RKNN_INLINE bool has_usual_tiles(const Block& block) {
+  return block.channel == kGroupK * sizeof(Stored) &&
+         block.group == kUsualTileN<Stored> * block.channel;
+}
+
+// The same block, with strides that the compiler knows.
+template <class Stored>
+RKNN_INLINE Block with_usual_tiles(Block block) {
+  block.channel = kGroupK * sizeof(Stored);
+  block.group = kUsualTileN<Stored> * block.channel, block.half = block.channel / 2;
+  return block;
+}
+
 // For native tiles and plain [N, K] weights, read in place: one horizontal sum for each output.
-template <class Math, class Stored, int kRows, int kBudget>
+// Usual tiles take more channels at once, and so read memory more nearly in order: with one row,
+// that is a fifth faster on a Zen 5.
+template <class Math, class Stored, int kRows, int kBudget, bool kUsual = false>
 void dot_tile(const Tile& arguments) {
   using Sum = typename Math::Sum;
   constexpr int kShared = kLanes * Math::kPerWord / Math::kPerVector;  // channels in a vector
-  constexpr int kVectors = fitting(kBudget, kRows, 8 / kShared);
+  constexpr int kVectors = fitting(kBudget, kRows, (kUsual ? kUsualTileN<Stored> : 8) / kShared);
   constexpr int kChannels = kVectors * kShared;
-  constexpr int kPrefetches = max<int>(1, kChannels * kGroupK * sizeof(Stored) / 64);
+  constexpr int kPrefetches = max<int>(1, kChannels * kGroupK * sizeof(Stored) / 128);
 
+  if (!kUsual && has_usual_tiles<Stored>(arguments.weights)) {
+    return dot_tile<Math, Stored, kRows, kBudget, true>(arguments);
+  }
   const Tile tile = arguments;
-  const Block& block = tile.weights;
-  Prefetcher prefetcher(tile, kBlockN / kChannels * tile.groups * kPrefetches);
+  const Block block = kUsual ? with_usual_tiles<Stored>(tile.weights) : tile.weights;
+  Prefetcher<true> prefetcher(tile.ahead, kBlockN / kChannels * tile.groups * kPrefetches);
 #pragma GCC unroll 1
   for (int channel = 0; channel < kBlockN; channel += kChannels) {
     const auto* input = static_cast<const typename Math::Scalar*>(tile.input);
@@ -147,7 +177,7 @@ void dot_tile(const Tile& arguments) {
     Sum sums[kRows * kVectors] = {};
     int64_t groups = tile.groups;
     do {
-      prefetcher.advance<kPrefetches>();
+      prefetcher.template advance<kPrefetches>();
       unroll<kGroupK / Math::kPerVector>([&](auto part) RKNN_INLINE_LAMBDA {
         constexpr int kDepth = part * Math::kPerVector;
         Sum decoded[kVectors];

@@ -13,6 +13,7 @@ struct VnniMath : MathOf<int8_t, U32> {
   static constexpr int kWeightOffset = 128;
 
   RKNN_INLINE static U32 read(const int8_t* from, int64_t next) {
+    if (__builtin_constant_p(next) && next == kGroupK) return load<U32>(from);
     const __m512i first = _mm512_castsi256_si512(load<__m256i>(from));
     return U32(_mm512_inserti64x4(first, load<__m256i>(from + next), 1));
   }
@@ -45,9 +46,9 @@ struct VnniStepped : SteppedSource<VnniMath> {
 using PanelMath = VnniMath;
 using DirectMath = VnniMath;
 using IntegerStepped = VnniStepped;
-constexpr Shape kIntegerPanel{12, 24}, kIntegerDirect{8, 16, 16}, kIntegerStepped{10, 20, 30};
-constexpr Shape kFloatPanel{12, 24}, kFloatDirect{6, 24, 12}, kFloatStepped{6, 12, 12};
-constexpr int64_t kPanelBytes = 24 << 10;
+constexpr Shape kIntegerPanel{12, 24}, kIntegerDirect{8, 16, 32}, kIntegerStepped{10, 20, 32};
+constexpr Shape kFloatPanel{12, 24}, kFloatDirect{6, 24, 32};
+constexpr int64_t kPanelBytes = 32 << 10, kStreamBytes = 64 << 10;
 
 #else
 
@@ -87,8 +88,8 @@ using PanelMath = WideMath;
 using DirectMath = WideMath;
 using IntegerStepped = Avx2Stepped;
 constexpr Shape kIntegerPanel{6, 12}, kIntegerDirect{4, 8, 12}, kIntegerStepped{8, 8};
-constexpr Shape kFloatPanel{6, 12}, kFloatDirect{4, 12, 12}, kFloatStepped{4, 8, 8};
-constexpr int64_t kPanelBytes = 16 << 10;
+constexpr Shape kFloatPanel{6, 12}, kFloatDirect{4, 12, 12};
+constexpr int64_t kPanelBytes = 16 << 10, kStreamBytes = 32 << 10;
 
 #endif
 

@@ -168,8 +168,8 @@ void check_expansion(const Chip& chip, int n, int k) {
   });
 }
 
-// The whole pipeline of w8a8 and w4a8: near the unquantized product, and the same bits everywhere.
-uint64_t check_quantized(Encoding encoding, int m, int n, int k, int rotation) {
+// A Linear's whole pipeline: near the product in double, and the same bits everywhere.
+uint64_t check_quantized(Encoding encoding, int m, int n, int k, int rotation, bool quantize) {
   const Stored b = packed(encoding, neutral_chip(), n, k, Fill::kRandom);
   const auto floats = [](int count) {
     std::vector<float> values(count);
@@ -179,7 +179,7 @@ uint64_t check_quantized(Encoding encoding, int m, int n, int k, int rotation) {
   const std::vector<float> input = floats(m * k), balance = floats(k), scales = floats(n),
                            bias = floats(n);
   Gemm gemm;
-  gemm.m = m, gemm.weights = b.weights, gemm.prologue = {balance.data(), rotation, true};
+  gemm.m = m, gemm.weights = b.weights, gemm.prologue = {balance.data(), rotation, quantize};
   gemm.epilogue.scales = scales.data(), gemm.epilogue.bias.data = bias.data();
   std::vector<float> first;
   on_every_set([&](const char* set) {
@@ -205,7 +205,8 @@ uint64_t check_quantized(Encoding encoding, int m, int n, int k, int rotation) {
         const int weight = b.values[column * k + i];
         sum += rotated[i] * weight, squares += weight * weight;
       }
-      const double noise = largest / 127 * std::sqrt(squares / 12) * std::abs(scales[column]);
+      const double noise = largest / (quantize ? 127 : 127 * 254) * std::sqrt(squares / 12) *
+                           std::abs(scales[column]);
       const float result = first[row * n + column];
       RKNN_CHECK(std::abs(result - (sum * scales[column] + bias[column])) <= 5 * noise + 1e-6,
                  "more than rounding noise at rotation ", rotation);
@@ -223,8 +224,10 @@ int main() try {
   for (int rotation = kGroupK; rotation <= kMaxRotation; rotation *= 2) {
     for (Encoding encoding : {Encoding::kInt8, Encoding::kStepped4}) {
       for (int m : {1, 33}) {
-        generator.seed(rotation + m);  // how much was drawn before depends on the number of sets
-        digest = digest * 31 + check_quantized(encoding, m, 70, 3 * rotation, rotation);
+        for (bool quantize : {true, false}) {
+          generator.seed(rotation + m);  // how much was drawn before depends on the number of sets
+          digest = digest * 31 + check_quantized(encoding, m, 70, 3 * rotation, rotation, quantize);
+        }
       }
     }
   }
