@@ -31,6 +31,7 @@ parser.add_argument("--scheme", default="w8a8")
 parser.add_argument("--max-new-tokens", type=int, default=100)
 args = parser.parse_args()
 
+torch_rknn.use_big_cores()
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
 torch_rknn.swap_linear(model, args.scheme)
@@ -48,4 +49,5 @@ print(f"\nSize:    {report.float_bytes / 1e6:.0f} MB before, {report.bytes / 1e6
 print(f"Prefill: {prompt['input_ids'].shape[1] / (first - start):.1f} tokens per second")
 if rest:
     print(f"Decode:  {len(rest) / (rest[-1] - first):.1f} tokens per second")
-print(f"Engine:  CPU, {torch_rknn.kernel_set()} kernels, {torch.get_num_threads()} threads")
+print(f"Engine:  {torch_rknn.npu.describe()}")
+print(f"Kernels: {torch_rknn.kernel_set()}, on {torch.get_num_threads()} threads")

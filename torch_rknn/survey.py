@@ -56,9 +56,8 @@ class Weight:
 
     @property
     def layer(self) -> Holder | None:
-        """The Linear or Conv1D whose input meets this weight."""
-        layers = (h for h in self.holders if isinstance(h.module, nn.Linear) or _is_conv1d(h.module))
-        return next((holder for holder in layers if holder.attribute == "weight"), None)
+        """The module whose input meets this weight, which is where calibration looks."""
+        return next(filter(_multiplies_its_input, self.holders), None)
 
     def install(self, blob: Tensor) -> None:
         parameter, form = as_parameter(self.form.place(blob)), self.form
@@ -68,6 +67,13 @@ class Weight:
             if self.becomes_linear and _is_conv1d(module):
                 conv1d_to_linear(module)
             install(module, attribute, parameter, form)
+
+
+def _multiplies_its_input(holder: Holder) -> bool:
+    _, module, attribute = holder
+    if hasattr(module, "_apply_gate"):
+        return attribute in ("gate_up_proj", "up_proj")
+    return attribute == "weight" and (isinstance(module, nn.Linear) or _is_conv1d(module))
 
 
 def _is_conv1d(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """swap_linear: packs the weights of a model that is already in memory."""
 
 import copy
+import ctypes
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -78,6 +79,11 @@ def make_plan(weights: list[Weight], selection: Selection) -> Plan:
     return plan
 
 
+def release_free_memory(*_: object) -> None:
+    """Small lasting allocations pin the large freed ones between them, which glibc would keep for good."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def gains_from_calibration(weight: Weight, scheme: Scheme) -> bool:
     return weight.layer is not None and scheme.encoding is not Encoding.FLOAT16
 
@@ -97,8 +103,11 @@ def pack_plan(
 
         def pack(key: str, statistics: Statistics | None = None) -> None:
             weight, scheme = pending.pop(key)
+            if statistics is not None and len(statistics.energies) != weight.form.k:
+                statistics = None  # a subclass reshapes its input first
             if statistics is not None or not weight.is_packed:
                 weight.install(weight.form.pack(read(weight), scheme, statistics))
+                release_free_memory()
             bar.update()
 
         if samples is not None:

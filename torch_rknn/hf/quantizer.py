@@ -1,5 +1,6 @@
 """RknnConfig and its quantizer: packing inside from_pretrained, and packed checkpoints."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -164,6 +165,7 @@ class RknnQuantizer(HfQuantizer):
         if tensor.shape != weight.form.shape:
             del self._targets[key]  # the loader then reports the mismatch as it does for any model
             return tensor
+        swap.release_free_memory()
         blob = weight.form.pack(tensor, scheme)
         if not weight.is_packed:
             weight.install(weight.form.placeholder(scheme))
@@ -223,7 +225,10 @@ class RknnQuantizer(HfQuantizer):
         def read(weight: Weight) -> Tensor:
             return next(source[holder.key] for holder in weight.holders if holder.key in source)
 
-        swap.pack_plan(model, plan, read, samples, config.error_feedback, None)
+        with contextlib.ExitStack() as hooks:
+            for weight, _ in plan:
+                hooks.enter_context(weight.holders[0].module.register_forward_hook(swap.release_free_memory))
+            swap.pack_plan(model, plan, read, samples, config.error_feedback, None)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         state, packed = model.state_dict(), dict[str, list[str]]()

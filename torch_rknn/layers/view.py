@@ -11,6 +11,7 @@ from torch_rknn.layers import operators
 from torch_rknn.layers.form import Form
 
 aten = torch.ops.aten
+_COMPARED_ROWS = 1024
 
 
 class PackedWeight(Tensor):
@@ -124,6 +125,10 @@ class PackedWeight(Tensor):
         array.flags.writeable = False  # a write to it could not reach the layer
         return array
 
+    def data_ptr(self) -> int:
+        """That of the packed bytes, so that code which finds tied weights by address still does."""
+        return self.blob.data_ptr()
+
     def tolist(self) -> Any:
         return self.unpack().tolist()
 
@@ -234,11 +239,10 @@ def _index_select(table: Tensor, dim: int, indices: Tensor) -> Tensor | None:
 
 
 def _equal(left: Tensor, right: Tensor) -> bool | None:
-    """transformers compares a head with its embedding when a checkpoint holds both."""
-    if not (isinstance(left, PackedWeight) and isinstance(right, PackedWeight)):
+    """In pieces, because transformers compares a head with its embedding while it loads them."""
+    if left.shape != right.shape or left.dim() != 2 or len(left) <= _COMPARED_ROWS:
         return None
-    is_whole = all(view._is_channels() and view.shape == view.form.shape for view in (left, right))
-    return True if is_whole and torch.equal(left.blob, right.blob) else None
+    return all(map(torch.equal, left.split(_COMPARED_ROWS), right.split(_COMPARED_ROWS)))
 
 
 # Each returns None where the packed kernels do not apply.

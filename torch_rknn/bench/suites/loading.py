@@ -67,9 +67,8 @@ def _load(parent: Connection, source: str, config: dict[str, Any] | None, save_t
     import transformers
 
     transformers.logging.disable_progress_bar()
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[
-        type(transformers.AutoConfig.from_pretrained(source))
-    ]
+    architecture = type(transformers.AutoConfig.from_pretrained(source))
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[architecture]
     options = {"quantization_config": torch_rknn.RknnConfig(**config)} if config else {}
     parent.send(_anonymous_bytes("self"))
     start = time.perf_counter()
@@ -95,7 +94,7 @@ def _write_random_3b(folder: Path) -> str:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     noise = torch.randn(1_000_003).mul_(0.02).bfloat16()  # drawing all 3 billion would take minutes
-    shards = {}
+    shards: dict[str, str] = {}
     for key, parameter in model.named_parameters():
         values = noise.roll(len(shards)).repeat(-(-parameter.numel() // len(noise)))[: parameter.numel()]
         values = values.view(parameter.shape) if parameter.dim() == 2 else torch.ones_like(values)
