@@ -50,7 +50,7 @@ def test_the_kernels_multiply_by_what_unpacking_gives(scheme):
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
     ("scheme", "digest"),
-    [("w8a8", "604792821f855592"), ("w4a8", "1e5f76b8a005d0a6"), ("fp16", "8607029e5765e6f2")],
+    [("w8a8", "1cd700accd82d3bf"), ("w4a8", "1d407809c1f2223a"), ("fp16", "8607029e5765e6f2")],
 )
 def test_every_machine_packs_the_same_bytes(kernel_set, threads, scheme, digest, request):
     before = torch.get_num_threads()

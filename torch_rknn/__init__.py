@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_rknn import layout
 from torch_rknn._native import kernel_set, kernel_sets
+from torch_rknn.accuracy import compare
 from torch_rknn.cores import use_big_cores
 from torch_rknn.hf import register_plugins as _register_plugins
 from torch_rknn.layers.linear import Embedding, Linear
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Embedding",
     "Linear",
+    "compare",
     "kernel_set",
     "kernel_sets",
     "layout",

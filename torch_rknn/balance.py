@@ -14,11 +14,12 @@ from torch import Tensor
 GROUP = 32  # kGroupK and kMaxRotation of csrc/core/format.h
 MAX_ROTATION = 512
 
-# A channel counts as having at least this share of the mean energy. So one that was silent during
+# Every channel gets this share of the median energy on top of its own. So one that was silent during
 # calibration keeps accurate weights, and a column of zeros a finite balance.
-_ENERGY_FLOOR = 1 / 256
+_ENERGY_FLOOR = 1 / 32
+_ENERGY_RANGE = 2.0**40  # the largest counts as at most this many medians, so that scales fit float32
 # Error feedback fits the noise of a Gram matrix from few rows, so damping grows with k / rows.
-_DAMPING, _DAMPING_PER_DIMENSION = 0.02, 1.5
+_DAMPING, _DAMPING_PER_DIMENSION = 0.02, 3
 
 
 @dataclass
@@ -46,11 +47,14 @@ def rotation_block(k: int) -> int:
 
 
 def _relative(energies: np.ndarray) -> np.ndarray:
-    total = math.fsum(energies.tolist())
-    return energies * (len(energies) / total) + _ENERGY_FLOOR if total else np.ones_like(energies)
+    """In medians: a few massive activations can be all of the mean."""
+    live = np.sort(energies[energies > 0])
+    if not len(live):
+        return np.ones_like(energies)
+    return energies / max(live[len(live) // 2], live[-1] / _ENERGY_RANGE) + _ENERGY_FLOOR
 
 
-def choose_balance(weight_energies: Tensor, statistics: Statistics | None) -> np.ndarray:
+def choose_balance(weight_energies: Tensor, statistics: Statistics | None, four_bits: bool) -> np.ndarray:
     """The factor for each input channel, padding included. Its weights are divided by the same.
 
     After the rotation, rounding noise grows with the inputs' energy times the weights'. That product is
@@ -58,7 +62,10 @@ def choose_balance(weight_energies: Tensor, statistics: Statistics | None) -> np
     """
     ratio = _relative(weight_energies.numpy())
     if statistics is not None:
-        ratio = ratio / _relative(statistics.energies.double().numpy())
+        inputs = _relative(statistics.energies.double().numpy())
+        # Error feedback already spares the strong inputs. Half the balance is then best for 4-bit weights,
+        # whose noise drowns that of the activations.
+        ratio = ratio / (np.sqrt(inputs) if four_bits and statistics.gram is not None else inputs)
     return np.pad(np.sqrt(np.sqrt(ratio)), (0, padded(len(ratio)) - len(ratio)), constant_values=1)
 
 

@@ -8,7 +8,7 @@ layers are packed and their matrices freed. The model's own forward does all the
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def calibrate(
     """Calls `pack(name, statistics)` once for each of `layers`, with None for one that never ran."""
     calls = as_calls(samples)
     recorder = _Recorder(error_feedback)
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head = getattr(model, "get_output_embeddings", lambda: None)()
     with evaluating(model), contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
             record = functools.partial(recorder.record, name)
@@ -44,8 +44,8 @@ def calibrate(
             hooks.enter_context(head.register_forward_pre_hook(stop))
         blocks = list(_blocks(model)) if error_feedback else []
         for _ in hooks.enter_context(contextlib.closing(_in_step(model, calls, blocks))):
-            for name, statistics in recorder.take():
-                pack(name, statistics)
+            for name in list(recorder.open):
+                pack(name, recorder.take(name))
     for name in layers:
         if name not in recorder.taken:
             pack(name, None)
@@ -91,7 +91,8 @@ class _Recorder:
             shared = self.previous if self.previous and self.previous.latest() is source else None
             self.open[name] = shared or _Sums(rows.shape[1], self.error_feedback)
         sums = self.previous = self.open[name]
-        if sums.latest() is not source:
+        # The layer itself reports an input of the wrong width.
+        if sums.latest() is not source and rows.shape[1] == len(sums.statistics.energies):
             sums.latest = weakref.ref(source)
             sums.add(rows)
 
@@ -100,11 +101,10 @@ class _Recorder:
         if len(self.open) + len(self.taken) == layers:
             raise _EndOfSample
 
-    def take(self) -> Iterator[tuple[str, Statistics]]:
+    def take(self, name: str) -> Statistics:
         self.previous = None
-        for name in list(self.open):
-            self.taken.add(name)
-            yield name, self.open.pop(name).statistics
+        self.taken.add(name)
+        return self.open.pop(name).statistics
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -118,9 +118,9 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-def _in_step(model: nn.Module, calls: list[Call], blocks: list[nn.Module]) -> Iterator[None]:
+def _in_step(model: nn.Module, calls: list[Call], blocks: list[nn.Module]) -> Generator[None, None, None]:
     """Yields each time that every call has reached the edge of a block, or its end."""
-    scheduler = getcurrent()
+    scheduler, autocast = getcurrent(), torch.is_autocast_enabled("cpu")
 
     def run(call: Call) -> None:
         with contextlib.suppress(_EndOfSample):
@@ -128,12 +128,12 @@ def _in_step(model: nn.Module, calls: list[Call], blocks: list[nn.Module]) -> It
 
     def pause(*_: object) -> None:
         if getcurrent() in running:
-            scheduler.switch()
+            # Coroutines share torch's thread-local modes, so each puts its own aside while it waits.
+            with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
+                scheduler.switch()
 
     running = [greenlet(functools.partial(run, call)) for call in calls]
-    # Calls that pause inside the model's own autocast would otherwise restore each other's setting.
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu")))
         for block in set(blocks):
             stack.enter_context(block.register_forward_pre_hook(pause, prepend=True))
             stack.enter_context(block.register_forward_hook(pause))

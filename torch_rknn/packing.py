@@ -56,8 +56,8 @@ def pack_weight(
     k = weight.shape[1]
     if statistics is not None:
         statistics.check(k)
-    magnitudes = balance.choose_balance(energies, statistics) / math.sqrt(balance.rotation_block(k))
-    input_scales = balance.with_signs(magnitudes, seed)
+    factors = balance.choose_balance(energies, statistics, four_bits=scheme.encoding is Encoding.STEPPED4)
+    input_scales = balance.with_signs(factors / math.sqrt(balance.rotation_block(k)), seed)
     if statistics is None or statistics.gram is None:
         return _pack(weight, scheme, input_scales)
     return _pack(

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +89,7 @@ def text_samples(tokenizer: Any, text: str, count: int = 4, length: int = 512) -
 _PASSAGE_TOKENS = 128
 _PASSAGES_PER_BATCH = 8  # bounds the key-value cache at 1024 tokens
 _SAMPLE_TOKENS = 512
+_POSITION_OFFSET = 2
 _ERROR_FEEDBACK_BATCHES = 8
 
 
@@ -98,22 +100,35 @@ def default_samples(model: Any, *, error_feedback: bool = False) -> list[Sample]
     """
     if not is_causal_lm(model):
         return []
+    config = model.config.get_text_config(decoder=True)
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    # Some models count positions from after their padding token, and some have no limit.
+    length = min(positions - _POSITION_OFFSET, _SAMPLE_TOKENS) if positions > 0 else _SAMPLE_TOKENS
+    batches = _ERROR_FEEDBACK_BATCHES if error_feedback else 1
+    try:
+        tokens = _write_passages(model, config.vocab_size, min(length, _PASSAGE_TOKENS), batches)
+    except Exception as error:  # any model's own code runs here, and the model is usable uncalibrated
+        warnings.warn(
+            f"not calibrated, as the model could not write text ({error!r}): pass calibration=[...]",
+            stacklevel=2,
+        )
+        return []
+    return [{"input_ids": run[None]} for run in tokens.flatten().split(length)]
+
+
+def _write_passages(model: Any, vocabulary: int, length: int, batches: int) -> Tensor:
     from transformers import GenerationConfig
 
-    config = model.config.get_text_config(decoder=True)
-    positions = getattr(config, "max_position_embeddings", None) or -1
-    length = min(positions, _SAMPLE_TOKENS) if positions > 1 else _SAMPLE_TOKENS
-    settings = GenerationConfig(
-        do_sample=True,
-        max_new_tokens=min(length, _PASSAGE_TOKENS) - 1,
-        top_k=50,
-        eos_token_id=[],
-        pad_token_id=0,
-    )
-    batches = []
-    with evaluating(model), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        for _ in range(_ERROR_FEEDBACK_BATCHES if error_feedback else 1):
-            first = torch.randint(config.vocab_size, (_PASSAGES_PER_BATCH, 1))
-            batches.append(model.generate(first, settings, attention_mask=torch.ones_like(first)))
-    return [{"input_ids": run[None]} for run in torch.cat(batches).flatten().split(length)]
+    # Replaced, not overridden: generate() fills whatever a call leaves unset from the model's own.
+    own_settings = model.generation_config
+    # No top-k, as varied text calibrates better than likely text.
+    model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=length - 1)
+    try:
+        with evaluating(model), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            starts = torch.randint(vocabulary, (batches, _PASSAGES_PER_BATCH, 1))
+            return torch.cat(
+                [model.generate(first, attention_mask=torch.ones_like(first)) for first in starts]
+            )
+    finally:
+        model.generation_config = own_settings

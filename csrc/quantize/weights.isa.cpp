@@ -81,10 +81,8 @@ RKNN_INLINE void transpose(F32 (&square)[kLanes]) {
   unroll<__builtin_ctz(kLanes)>([&](int) RKNN_INLINE_LAMBDA {
     F32 zipped[kLanes];
     unroll<kLanes / 2>([&](int i) RKNN_INLINE_LAMBDA {
-      const F32 a = square[i], b = square[i + kLanes / 2];
-      zipped[2 * i] = shuffle<[](int lane) { return lane / 2 + lane % 2 * kLanes; }>(a, b);
-      zipped[2 * i + 1] =
-          shuffle<[](int lane) { return (lane + kLanes) / 2 + lane % 2 * kLanes; }>(a, b);
+      zipped[2 * i] = zip<0>(square[i], square[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip<1>(square[i], square[i + kLanes / 2]);
     });
     unroll<kLanes>([&](int i) RKNN_INLINE_LAMBDA { square[i] = zipped[i]; });
   });
