@@ -14,6 +14,7 @@ import torch
 import torch_rknn
 from torch_rknn import npu
 from torch_rknn.bench import Figure, Options, Result, Skipped, race
+from torch_rknn.compile import backend
 
 _TOKENS = 128
 _TIMED_LAYERS = 2
@@ -68,7 +69,7 @@ def _terms(standin: ModuleType, model: _Model, scheme: str, quick: bool) -> dict
     rows = {m.in_features: torch.zeros(_TOKENS, m.in_features) for m in linears}
     passes = {"eager": lambda: layers(inputs_embeds=inputs, use_cache=False)}
     if not quick:
-        compiled = torch.compile(layers, backend="rknn", dynamic=False)
+        compiled = torch.compile(layers, backend=backend, dynamic=False)
         passes["compiled"] = lambda: compiled(inputs_embeds=inputs, use_cache=False)
 
     def scaled(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
