@@ -148,6 +148,7 @@ def plan(
     weights: str = "int8",
     packed: bool = True,
     grouped: bool = False,
+    rotated: bool = False,
     chip: str | None = None,
 ) -> Plan:
     """Which engine would run a product on `chip`, or on this machine as it is set up. Nothing runs."""
@@ -160,7 +161,7 @@ def plan(
         )
     if (activations, weights) == ("int8", "float16"):
         raise ValueError("expected float activations with float16 weights, got int8")
-    numbers = (m, k, n, activations == "int8", _ENCODINGS.index(weights), packed, grouped)
+    numbers = (m, k, n, activations == "int8", _ENCODINGS.index(weights), packed, grouped, rotated)
     words = " ".join(f"{number:d}" for number in numbers)
     on_npu, reason, route, padded, cpu, npu, terms = control("npu_plan", f"{words} {chip or ''}")
     return Plan("npu" if on_npu else "cpu", reason, route, tuple(padded), cpu, npu, Terms(*terms))
@@ -170,7 +171,15 @@ def plan_linear(m: int, k: int, n: int, scheme: str, chip: str | None = None) ->
     """`plan` for a packed Linear."""
     found = find_scheme(scheme)
     activations: Literal["int8", "float"] = "float" if found.float_activations else "int8"
-    return plan(m, k, n, activations=activations, weights=_ENCODINGS[found.encoding], chip=chip)
+    return plan(
+        m,
+        k,
+        n,
+        activations=activations,
+        weights=_ENCODINGS[found.encoding],
+        rotated=found.encoding != Encoding.FLOAT16,
+        chip=chip,
+    )
 
 
 def routes(chip: str) -> dict[str, str]:

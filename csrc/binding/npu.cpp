@@ -127,6 +127,7 @@ RKNN_CONTROL(npu_plan) {
     gemm.weights.tiling = packed_tiling(neutral_chip(), gemm.weights.encoding);
   const float scale = 1;
   if (words.next<bool>()) gemm.groups.scales = &scale;
+  gemm.prologue.rotation = words.next<bool>() ? kGroupK : 0;
   const auto chip = words.next<std::string>();
 
   const auto [verdict, route, terms, times] =

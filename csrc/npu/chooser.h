@@ -48,9 +48,10 @@ class Chooser {
   void learn(const Gemm& gemm, const Route& route, const Corrections& corrections);
 
  private:
-  using Kind = std::tuple<const Type*, Encoding, bool>;
+  using Kind = std::tuple<const Type*, bool, Encoding, bool, bool>;
   static Kind kind_of(const Gemm& gemm, const Route& route) {
-    return {route.type, gemm.weights.encoding, route.in_place};
+    return {route.type, route.in_place, gemm.weights.encoding, gemm.is_integer(),
+            takes_digits(gemm)};
   }
 
   std::map<Kind, Corrections> corrections_;

@@ -45,20 +45,21 @@ Estimate estimate(const Machine& machine, const Gemm& gemm, const Route& route) 
 
   const Split split(gemm, route, machine.cores);
   const int64_t rows = split.chunk_rows(gemm.m), last_rows = (gemm.m - 1) % rows + 1;
-  const int64_t all_slots = gemm.m - last_rows + padded_rows(last_rows);
+  const int64_t all_slots =
+      (gemm.m - last_rows) / rows * split.slots(rows) + split.slots(last_rows);
   const double chunks = ceil_div(gemm.m, rows), slots = all_slots / chunks;
   const double busy = std::min<int64_t>(machine.cores, split.slices());
   const double tiles = chunks * split.slices() / busy;
   const double a_bytes = slots * route.type->a_bytes(k);
   const double c_bytes = 4.0 * split.segments() * slots * n;
   const double core_rate = route.type->integer ? rates.core_int8 : rates.core_float16;
+  const double cpu_rate =
+      can_serve(kInt8Type, gemm) ? rates.cpu_int8 / rows_per_row(kInt8Type, gemm) : rates.cpu_float;
 
   Estimate time{.padded_rows = all_slots};
   time.stages = double(gemm.m) * (k + n) / (rates.stage_values * threads);
   time.cpu = time.stages +
-             std::max(source_bytes / cpu_stream,
-                      2.0 * gemm.m * k * n /
-                          ((route.type->integer ? rates.cpu_int8 : rates.cpu_float) * threads));
+             std::max(source_bytes / cpu_stream, 2.0 * gemm.m * k * n / (cpu_rate * threads));
   time.runs = kRunSeconds * tiles * split.segments();
   time.arithmetic =
       chunks * overlapped(b_bytes / std::min(busy * rates.core_stream, rates.npu_stream),

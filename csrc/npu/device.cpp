@@ -164,6 +164,7 @@ bool Device::run(std::span<const Product> products, Progress& done) {
 uint8_t* Device::place(const Packed& packed) {
   Gemm gemm;
   gemm.weights = packed.weights;
+  gemm.prologue.rotation = packed.header.rotation;
   gemm.prologue.quantize = packed.weights.encoding != Encoding::kFloat16 &&
                            !(packed.header.flags & Header::kFloatActivations);
   if (obstacle(gemm) || gemm.weights.n == 0 || gemm.weights.k == 0) return nullptr;

@@ -4,7 +4,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "core/scratch.h"
 #include "core/threads.h"
+#include "cpu/kernels.h"
 #include "npu/staging.h"
 
 namespace rknn::npu {
@@ -27,6 +29,18 @@ void for_each_range(const std::vector<bool>& flags, bool wanted, int64_t begin, 
     while (stop < end && flags[stop] == flags[begin]) ++stop;
     if (flags[begin] == wanted) body(begin, stop);
   }
+}
+
+// The fp32 sums of `rows` rows whose digits lie `digit_rows` apart, as a native C of their own.
+// They last until this thread's next call: the NPU's C must not be written.
+const void* join_digits(const Sums& sums, int64_t rows, int64_t digit_rows, int64_t columns) {
+  thread_local Scratch scratch;
+  const int64_t count = rows * columns;
+  uint32_t* totals = scratch.get<uint32_t>(cpu::kDigits * count);
+  for (int digit = 0; digit < cpu::kDigits; ++digit)
+    active<Staging>().add_parts(sums, digit * digit_rows, rows, columns, totals + digit * count);
+  active<cpu::Kernels>().join_digits(totals, count, count);
+  return totals;
 }
 
 }  // namespace
@@ -80,7 +94,8 @@ std::shared_ptr<const Pipeline::Chunk> Pipeline::prepare(size_t index, Domain& d
   const Split split(*gemm, route, use_.cores.count(), use_.max_rows);
   if (rows == 0) rows = std::min(split.chunk_rows(gemm->m), gemm->m - row);
   auto chunk = std::make_shared<Chunk>(Chunk{index, split, row, rows, &domain});
-  const int64_t k = gemm->weights.padded_k(), slots = padded_rows(rows);
+  const int64_t k = gemm->weights.padded_k(), slots = split.slots(rows);
+  const int64_t digits = rows_per_row(*route.type, *gemm), used = rows * digits;
   const int64_t bytes = route.type->a_bytes(slots * k);
   chunk->a = chunk->domain->take(Domain::kInput, bytes);
   chunk->cells = {chunk->a->data(), route.type->integer ? DType::kInt8 : DType::kFloat16,
@@ -90,12 +105,15 @@ std::shared_ptr<const Pipeline::Chunk> Pipeline::prepare(size_t index, Domain& d
   const auto prologue = active<Stages>().prologue;
   // Eight rows of a cell fill whole cache lines, so that threads share none.
   parallel_for(rows, round_up(ceil_div(kPieceValues, k), 8), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i)
-      chunk->stats[i] = prologue(*gemm, row + i, chunk->cells, i);
+    for (int64_t i = begin; i < end; ++i) {
+      Cells cells = chunk->cells;
+      chunk->stats[i] = prologue(*gemm, row + i, cells, i);
+      while (++cells.digit < digits) prologue(*gemm, row + i, cells, cells.digit * rows + i);
+    }
   });
   const int64_t cell_bytes = route.type->a_bytes(route.layout.a_cell);
-  for (int64_t at = rows * cell_bytes; rows < slots && at < bytes; at += slots * cell_bytes)
-    std::memset(chunk->a->data() + at, 0, (slots - rows) * cell_bytes);
+  for (int64_t at = used * cell_bytes; used < slots && at < bytes; at += slots * cell_bytes)
+    std::memset(chunk->a->data() + at, 0, (slots - used) * cell_bytes);
   chunk->domain->owner().sync(*chunk->a, abi::kToDevice);
 
   // The CPU's float kernels tell infinities from NaN, so they take such rows.
@@ -208,7 +226,8 @@ void Pipeline::check(const Tile& tile) {
   const Chunk& chunk = *tile.chunk;
   const Product& product = products_[chunk.product];
   use_.random = use_.random * 6364136223846793005 + 1442695040888963407;
-  const int64_t row = (use_.random >> 52) % chunk.rows;
+  const int64_t row =
+      (use_.random >> 52) % (chunk.rows * rows_per_row(*product.route.type, *product.gemm));
   const int64_t column =
       (use_.random >> 32) % std::min(tile.width, product.gemm->weights.n - tile.column);
   const auto expected =
@@ -227,8 +246,10 @@ void Pipeline::check(const Tile& tile) {
 
 void Pipeline::write_output(const Tile& tile) {
   const Chunk& chunk = *tile.chunk;
-  const Gemm& gemm = *products_[chunk.product].gemm;
+  const Product& product = products_[chunk.product];
+  const Gemm& gemm = *product.gemm;
   const int64_t columns = std::min(tile.width, gemm.weights.n - tile.column);
+  const bool has_digits = rows_per_row(*product.route.type, gemm) > 1;
   const auto epilogue = active<Stages>().epilogue;
   const int64_t grain = round_up(ceil_div(kPieceValues, columns), kEpilogueRows);
   parallel_for(chunk.rows, grain, [&](int64_t first, int64_t last) {
@@ -236,8 +257,13 @@ void Pipeline::write_output(const Tile& tile) {
       const void* parts[kMostSegments];
       for (size_t i = 0; i < tile.sums.size(); ++i)
         parts[i] = static_cast<const int32_t*>(tile.sums[i]) + 4 * begin;
-      epilogue(gemm, {chunk.row + begin, end - begin, tile.column, columns},
-               {parts, int(tile.sums.size()), 4, 4 * tile.job.rows}, &chunk.stats[begin]);
+      Sums sums{parts, int(tile.sums.size()), 4, 4 * tile.job.rows};
+      if (has_digits) {
+        parts[0] = join_digits(sums, end - begin, chunk.rows, tile.width);
+        sums = {parts, 1, 4, 4 * (end - begin)};
+      }
+      epilogue(gemm, {chunk.row + begin, end - begin, tile.column, columns}, sums,
+               &chunk.stats[begin]);
     });
   });
 }

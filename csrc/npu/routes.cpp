@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/kernels.h"
+
 namespace rknn::npu {
 namespace {
 
@@ -17,9 +19,18 @@ constexpr int64_t kOverlapRingBytes = 512 << 10;
 
 }  // namespace
 
+bool takes_digits(const Gemm& gemm) {
+  return !gemm.is_integer() && gemm.weights.encoding != Encoding::kFloat16 && !gemm.groups.scales &&
+         !gemm.epilogue.zero_points && gemm.prologue.rotation && gemm.weights.k <= kMaxIntegerK;
+}
+
+int64_t rows_per_row(const Type& type, const Gemm& gemm) {
+  return type.integer && !gemm.is_integer() ? cpu::kDigits : 1;
+}
+
 bool can_serve(const Type& type, const Gemm& gemm) {
   const Encoding source = gemm.weights.encoding;
-  if (type.integer != gemm.is_integer()) return false;
+  if (type.integer != gemm.is_integer()) return &type == &kInt8Type && takes_digits(gemm);
   if (type.b == Encoding::kInt4) return source == Encoding::kInt4;
   return type.b == Encoding::kFloat16 || source != Encoding::kFloat16;
 }
@@ -69,13 +80,14 @@ Split::Split(const Gemm& gemm, const Route& route, int cores, int64_t max_rows) 
   const int64_t c_row_bytes = 4 * segments_ * ceil_div(blocks_, slices_) * block_n_;
   const int64_t fit =
       std::min({max_rows, kMaxABytes / route.type->a_bytes(k), kMaxCBytes / c_row_bytes});
-  max_rows_ = *(std::ranges::upper_bound(kRowCounts, fit) - 1);
+  digits_ = rows_per_row(*route.type, gemm);
+  max_rows_ = ceil_div(*(std::ranges::upper_bound(kRowCounts, fit) - 1), digits_);
 }
 
 int64_t Split::chunk_rows(int64_t m) const {
   // Each chunk streams all of B again, so the fewest chunks win, and even ones pad least.
   const int64_t even = ceil_div(m, ceil_div(m, max_rows_));
-  return std::min(m, padded_rows(even));
+  return std::min(m, slots(even) / digits_);
 }
 
 }  // namespace rknn::npu

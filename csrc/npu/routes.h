@@ -22,15 +22,22 @@ struct Type {
   bool is_on(const Chip& chip) const { return chip.matmul_types >> id & 1; }
 };
 
-// Narrowest B first, which is the order of preference.
+// In order of preference: the narrowest B, then the fewest rows of A.
 inline constexpr Type kTypes[] = {{11, "int8 x int4", true, Encoding::kInt4},
-                                  {2, "int8 x int8", true, Encoding::kInt8},
+
                                   {7, "fp16 x int4", false, Encoding::kInt4},
                                   {5, "fp16 x int8", false, Encoding::kInt8},
+                                  {2, "int8 x int8", true, Encoding::kInt8},
                                   {1, "fp16 x fp16", false, Encoding::kFloat16}};
-inline constexpr const Type& kInt8Type = kTypes[1];  // every chip has it
+inline constexpr const Type& kInt8Type = kTypes[3];  // every chip has it
 
-// Whether the type's B holds the product's weights exactly.
+// Whether each float row of the product can be written as int8 digits, as the CPU engine does.
+bool takes_digits(const Gemm& gemm);
+
+// How many rows of A the type needs for each row of the product.
+int64_t rows_per_row(const Type& type, const Gemm& gemm);
+
+// Whether the type takes the product's rows, and its B holds the weights exactly.
 bool can_serve(const Type& type, const Gemm& gemm);
 
 // Why no type can serve the product on any chip, or null.
@@ -82,11 +89,14 @@ class Split {
   int64_t segments() const { return segments_; }
   int64_t column(int64_t slice) const { return slice * blocks_ / slices_ * block_n_; }
 
+  // The rows of A, padded, that hold `rows` of the product.
+  int64_t slots(int64_t rows) const { return padded_rows(rows * digits_); }
+
   // The rows of every chunk but the last.
   int64_t chunk_rows(int64_t m) const;
 
  private:
-  int64_t block_n_, blocks_, slices_, segments_, max_rows_;
+  int64_t block_n_, blocks_, slices_, segments_, digits_, max_rows_;
 };
 
 }  // namespace rknn::npu

@@ -1,4 +1,4 @@
-// The host's loops over the NPU's B: `active<Staging>()`. Each function is serial.
+// The host's loops over the NPU's operands: `active<Staging>()`. Each function is serial.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,9 @@ struct Staging {
     double value, magnitude;
   };
   Sum (*sum)(const Cells& a, int64_t slot, const Weights& b, int64_t channel);
+
+  // Adds up the parts of a native int32 C, from row `first` on, into a native C of `rows` rows.
+  void (*add_parts)(const Sums& sums, int64_t first, int64_t rows, int64_t columns, uint32_t* to);
 
   template <Isa>
   static const Staging& of();

@@ -171,11 +171,25 @@ Staging::Sum sum(const Cells& a, int64_t slot, const Weights& b, int64_t channel
   return {reduce_sum(total), reduce_sum(magnitude)};
 }
 
+void add_parts(const Sums& sums, int64_t first, int64_t rows, int64_t columns, uint32_t* to) {
+  const auto add = [&]<class V>(V total, int64_t at, uint32_t* into) RKNN_INLINE_LAMBDA {
+    for (int part = 0; part < sums.part_count; ++part)
+      total += load<V>(static_cast<const uint32_t*>(sums.parts[part]) + at);
+    store(into, total);
+  };
+  for (int64_t cell = 0; cell < columns / 4; ++cell, to += 4 * rows) {
+    const int64_t start = cell * sums.cell_stride + 4 * first;
+    int64_t i = 0;
+    for (; i + kLanes <= 4 * rows; i += kLanes) add(U32{}, start + i, to + i);
+    for (; i < 4 * rows; i += 4) add(Vector<uint32_t, 4>{}, start + i, to + i);
+  }
+}
+
 }  // namespace
 
 template <Isa>
 const Staging& Staging::of() {
-  static constexpr Staging kTable{npu::stage, npu::is_finite, npu::sum};
+  static constexpr Staging kTable{npu::stage, npu::is_finite, npu::sum, npu::add_parts};
   return kTable;
 }
 template const Staging& Staging::of<kIsa>();

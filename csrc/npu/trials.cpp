@@ -79,6 +79,7 @@ Corrections measure(Device& device, const Gemm& like, const Route& route) {
   Header header;
   header.encoding = like.weights.encoding;
   header.flags = like.is_integer() ? 0 : Header::kFloatActivations;
+  header.rotation = like.prologue.rotation;
   header.k = 2048;
   header.n = (4 << 20) / like.weights.bytes_of(header.k);
   header.tiling = packed_tiling(device.chip(), header.encoding);
