@@ -50,9 +50,12 @@ struct Weights {
     return encoding == Encoding::kFloat16 ? values * 2 : values / 2;
   }
 
+  // Every size of a tiling is a power of two.
+  int64_t segment_start(int64_t depth) const { return depth & -int64_t{tiling.segment_k}; }
+
   // Where the weight of `channel` at `depth` lies in a native payload.
   int64_t native_offset_bytes(int64_t channel, int64_t depth) const {
-    const int64_t start = depth / tiling.segment_k * tiling.segment_k;
+    const int64_t start = segment_start(depth);
     const int64_t rest = padded_k() - start;
     const int64_t length = rest < tiling.segment_k ? rest : tiling.segment_k;
     const int64_t in_n = channel & (tiling.n - 1), in_k = depth & (tiling.k - 1);

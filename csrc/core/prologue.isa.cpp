@@ -40,17 +40,17 @@ RKNN_INLINE void scatter(T* to, const T (&group)[kGroupK], int64_t cell_stride) 
   });
 }
 
-// make(k) gives the vector at k, and is called once for each.
-template <class T, class Make>
-RKNN_INLINE void write_row(Cells cells, int64_t slot, int64_t padded_k, Make make) {
+// fill(to, k) stores the group at k.
+template <class T, class Fill>
+RKNN_INLINE void write_groups(Cells cells, int64_t slot, int64_t padded_k, Fill fill) {
   T* to = static_cast<T*>(cells.data) + slot * cells.cell;
   for (int64_t k = 0; k < padded_k; k += kGroupK, to += kGroupK * cells.rows) {
     if (cells.cell == kGroupK) {
-      store_group(to, k, make);
+      fill(to, k);
       continue;
     }
     T group[kGroupK];
-    store_group(group, k, make);
+    fill(group, k);
     const int64_t cell_bytes = cells.cell * sizeof(T), stride = cells.cell * cells.rows;
     if (cell_bytes == 8)
       scatter<8>(to, group, stride);
@@ -61,6 +61,30 @@ RKNN_INLINE void write_row(Cells cells, int64_t slot, int64_t padded_k, Make mak
     else if constexpr (sizeof(T) == 4)
       scatter<64>(to, group, stride);
   }
+}
+
+// make(k) gives the vector at k, and is called once for each.
+template <class T, class Make>
+RKNN_INLINE void write_row(const Cells& cells, int64_t slot, int64_t padded_k, Make make) {
+  write_groups<T>(cells, slot, padded_k,
+                  [&](T* to, int64_t k) RKNN_INLINE_LAMBDA { store_group(to, k, make); });
+}
+
+// Bytes to bytes, each xor `flip`, with no widening. Returns the row's sum.
+int32_t copy_bytes(const uint8_t* input, uint8_t flip, const Cells& cells, int64_t slot,
+                   int64_t count) {
+  using Words = Vector<uint32_t, min(kLanes, kGroupK / 4)>;
+  Words total{};  // of each byte plus 128
+  write_groups<int8_t>(cells, slot, count, [&](int8_t* to, int64_t k) RKNN_INLINE_LAMBDA {
+    unroll<kGroupK / sizeof(Words)>([&](auto i) RKNN_INLINE_LAMBDA {
+      const Words bytes = load<Words>(input + k + i * sizeof(Words)) ^ flip * 0x01010101u;
+      store(to + i * sizeof(Words), bytes);
+      const Words raised = bytes ^ 0x80808080,
+                  pairs = (raised & 0x00ff00ff) + (raised >> 8 & 0x00ff00ff);
+      total += (pairs & 0xffff) + (pairs >> 16);
+    });
+  });
+  return reduce<sizeof(Words) / 8>(total, [](Words a, Words b) { return a + b; }) - 128 * count;
 }
 
 // Returns the row's sum.
@@ -148,6 +172,7 @@ RowStats prologue(const Gemm& gemm, int64_t row, const Cells& cells, int64_t slo
   if (!is_float(gemm.input.dtype)) {
     const uint8_t flip = gemm.input.dtype == DType::kUInt8 ? 128 : 0;
     const uint8_t* input = padded_row(gemm, row, flip, scratch.padded);
+    if (cells.dtype == DType::kInt8) return {1, copy_bytes(input, flip, cells, slot, count), 0};
     stats.sum = write_integers(cells, slot, count, [=](int64_t k) RKNN_INLINE_LAMBDA {
       return (load_ints(input + k) ^ (128 - flip)) - 128;
     });

@@ -208,7 +208,12 @@ RKNN_INLINE void store_ints(T* to, I32 value) {
   if constexpr (sizeof(T) == 4) {
     store(to, value);
   } else {
-#if RKNN_AVX2
+#if RKNN_AVX512
+    if constexpr (sizeof(T) == 2)
+      store(to, _mm512_cvtepi32_epi16(__m512i(value)));
+    else
+      store(to, _mm512_cvtepi32_epi8(__m512i(value)));
+#elif RKNN_AVX2
     const __m256i low = __m256i(value & (sizeof(T) == 1 ? 0xff : 0xffff));
     const __m128i words =
         _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));

@@ -24,7 +24,7 @@ int64_t stretch_end(const Weights& weights, int64_t depth) {
     return depth < whole && weights.k_stride == 1 ? whole : weights.padded_k();
   }
   if (weights.encoding == Encoding::kStepped4) return weights.padded_k();
-  return std::min(weights.padded_k(), round_up(depth + 1, weights.tiling.segment_k));
+  return std::min(weights.padded_k(), weights.segment_start(depth) + weights.tiling.segment_k);
 }
 
 Block locate(const Weights& weights, int64_t column, int64_t depth) {

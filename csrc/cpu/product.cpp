@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kFewRows = 32;             // up to here, reading the weights is much of the cost
 constexpr int64_t kMaxRows = 264;            // building a panel costs about as much as four rows
 constexpr int64_t kPreparedBytes = 4 << 20;  // fewer rows are taken at once where K is long
-constexpr int64_t kTaskBytes = 64 << 10;     // of weights, for a task that only streams them
+constexpr int64_t kTaskBytes = 128 << 10;    // of weights, for a task that only streams them
 constexpr int64_t kPanelColumns = 128;       // their sums and a piece of the rows share L2
 
 const Reader* reader_for(const Arithmetic& arithmetic, const Weights& weights) {
@@ -42,13 +42,14 @@ Product::Product(const Gemm& gemm, int64_t row, int64_t rows)
   const bool direct = reader_ && rows_ <= reader_->direct.max_rows && !gemm.groups.scales;
   kernel_ = direct ? &reader_->direct : &arithmetic_->panel;
   tiles_ = ceil_div(rows_, kernel_->tile_rows);
+  tile_rows_ = rows_ / tiles_, longer_tiles_ = rows_ % tiles_;
 
   const int64_t input_bytes = size_of(kernel_->input), k = gemm.weights.padded_k();
   int64_t depth_bytes = direct ? gemm.weights.bytes_of(kBlockN) : kBlockN * input_bytes;
   const int64_t budget =
       direct && rows_ <= kFewRows ? kernels_->stream_bytes : kernels_->panel_bytes;
   // Panels from columns are built side by side, and few rows do not pay for a trip to L2.
-  if (!reader_ && tiles_ == 1) depth_bytes *= 8;
+  if (!reader_ && tiles_ == 1) depth_bytes *= 4;
   const int64_t most = std::max<int64_t>(1, budget / depth_bytes / kGroupK);
   const int64_t groups = std::max<int64_t>(1, k / kGroupK);
   max_groups_ = ceil_div(groups, ceil_div(groups, most));
@@ -114,14 +115,15 @@ Ahead Product::stored(int64_t column, int64_t depth) const {
 void Product::multiply(const uint8_t* prepared, const Piece& piece, const Block& weights,
                        const Ahead& ahead, uint32_t* sums, int64_t sums_stride) const {
   const int64_t k = gemm_->weights.padded_k(), input_bytes = size_of(kernel_->input);
-  const int64_t few = rows_ / tiles_, longer = rows_ % tiles_;
+
   const auto* starts = reinterpret_cast<const uint32_t*>(prepared + starts_);
   const auto* group_offsets = reinterpret_cast<const int32_t*>(prepared + group_offsets_);
   Tile tile{nullptr, nullptr, weights, piece.groups, nullptr, nullptr, sums_stride, ahead};
-  tile.ahead.bytes /= tiles_;
+  if (tiles_ > 1) tile.ahead.bytes /= tiles_;
   if (!ahead.bytes) tile.ahead = {{prepared, prepared}};  // a null address would cost a page walk
   for (int64_t index = 0, first = 0; index < tiles_; ++index) {
-    const int64_t rows = few + (index < longer), offset = first * k + piece.depth * rows;
+    const int64_t rows = tile_rows_ + (index < longer_tiles_),
+                  offset = first * k + piece.depth * rows;
     tile.input = prepared + offset * input_bytes;
     if (kernel_->offset_groups) tile.group_offsets = group_offsets + offset / kGroupK;
     tile.starts = piece.depth ? nullptr : starts + first;

@@ -32,7 +32,7 @@ class Product {
   };
   // Rows are evened out: thirteen run as seven and six.
   int64_t first_row(int64_t tile) const {
-    return tile * (rows_ / tiles_) + std::min(tile, rows_ % tiles_);
+    return tile * tile_rows_ + std::min(tile, longer_tiles_);
   }
   int64_t groups_at(int64_t depth) const;
   Ahead stored(int64_t column, int64_t depth) const;
@@ -44,9 +44,10 @@ class Product {
   const Arithmetic* arithmetic_;
   const Reader* reader_;  // null for plain [K, N] weights
   const Kernel* kernel_;
-  int64_t digits_;              // rows that the kernels see for each row of the input
-  int64_t row_, rows_, tiles_;  // `rows_` counts the kernels' rows
-  int64_t max_groups_;          // of one call of the kernel
+  int64_t digits_;                    // rows that the kernels see for each row of the input
+  int64_t row_, rows_, tiles_;        // `rows_` counts the kernels' rows
+  int64_t tile_rows_, longer_tiles_;  // the first `longer_tiles_` have one row more
+  int64_t max_groups_;                // of one call of the kernel
   // Prepared memory: the tiles' inputs, then at these offsets each row's stats, the start of its
   // sums, and the tiles' group offsets.
   int64_t stats_, starts_, group_offsets_, bytes_;

@@ -16,7 +16,7 @@ class Prefetcher {
  public:
   RKNN_INLINE Prefetcher(const Ahead& ahead, uint32_t pairs)
       : runs_{uintptr_t(ahead.runs[0]), uintptr_t(ahead.runs[1])},
-        step_(min<uint32_t>(64, (uint32_t(ahead.bytes) + pairs - 1) / pairs)) {}
+        step_(min<uint32_t>(64, pairs ? (uint32_t(ahead.bytes) + pairs - 1) / pairs : 0)) {}
 
   // Issues share kIndex, of kShares, of kPairs pairs.
   template <int kPairs, int kIndex = 0, int kShares = 1>
@@ -161,7 +161,10 @@ void dot_tile(const Tile& arguments) {
   constexpr int kShared = kLanes * Math::kPerWord / Math::kPerVector;  // channels in a vector
   constexpr int kVectors = fitting(kBudget, kRows, (kUsual ? kUsualTileN<Stored> : 8) / kShared);
   constexpr int kChannels = kVectors * kShared;
-  constexpr int kPrefetches = max<int>(1, kChannels * kGroupK * sizeof(Stored) / 128);
+  // Reading in order, a Zen 5 needs no help with DRAM, and from its caches is 40% faster without.
+  constexpr bool kInOrder = kUsual && kChannels == kUsualTileN<Stored> && kLanes == 16;
+  constexpr int kPrefetches =
+      kInOrder ? 0 : max<int>(1, kChannels * kGroupK * sizeof(Stored) / 128);
 
   if (!kUsual && has_usual_tiles<Stored>(arguments.weights)) {
     return dot_tile<Math, Stored, kRows, kBudget, true>(arguments);
@@ -177,16 +180,20 @@ void dot_tile(const Tile& arguments) {
     Sum sums[kRows * kVectors] = {};
     int64_t groups = tile.groups;
     do {
-      prefetcher.template advance<kPrefetches>();
-      unroll<kGroupK / Math::kPerVector>([&](auto part) RKNN_INLINE_LAMBDA {
-        constexpr int kDepth = part * Math::kPerVector;
-        Sum decoded[kVectors];
-        unroll<kVectors>([&](auto v) RKNN_INLINE_LAMBDA {
-          decoded[v] = Math::arrange(
-              Math::read(weights_at<Stored>(block, weights, v * kShared, kDepth), block.channel));
+      // A few vectors are decoded at a time, which leaves the other registers to the sums.
+      constexpr int kBatch = min(kVectors, 4), kBatches = kVectors / kBatch;
+      constexpr int kSteps = kBatches * kGroupK / Math::kPerVector;
+      unroll<kSteps>([&](auto step) RKNN_INLINE_LAMBDA {
+        constexpr int kDepth = step / kBatches * Math::kPerVector,
+                      kFirst = step % kBatches * kBatch;
+        prefetcher.template advance<kPrefetches, step, kSteps>();
+        Sum decoded[kBatch];
+        unroll<kBatch>([&](auto v) RKNN_INLINE_LAMBDA {
+          const Stored* from = weights_at<Stored>(block, weights, (kFirst + v) * kShared, kDepth);
+          decoded[v] = Math::arrange(Math::read(from, block.channel));
         });
-        each_sum<kRows, kVectors>([&](int r, int v) RKNN_INLINE_LAMBDA {
-          Sum& sum = sums[r * kVectors + v];
+        each_sum<kRows, kBatch>([&](int r, int v) RKNN_INLINE_LAMBDA {
+          Sum& sum = sums[r * kVectors + kFirst + v];
           sum = Math::dot(sum, decoded[v], Math::read_input(input + r * kGroupK + kDepth));
         });
       });

@@ -36,8 +36,8 @@ _KERNELS = {
         _Kernel("w8a8", "dot_tile<SdotMath, signed char, 1,", 16, targets=(6, None)),
         _Kernel("w4a8", "lane_tile<SdotStepped, 1,", 8.5, targets=(6, None)),
         _Kernel("fp16", "dot_tile<FloatMath, Half, 1,", 8, targets=(3.2, None)),
-        _Kernel("w8a16", "dot_tile<FloatMath, signed char, 1,", 4),
-        _Kernel("w4a16", "lane_tile<FloatStepped, 1,", 2),
+        _Kernel("w8a16", "dot_tile<SdotMath, signed char, 2,", 8),  # a row is two int8 digits
+        _Kernel("w4a16", "lane_tile<SdotStepped, 2,", 4.25),
     ],
     "kNeon": [
         _Kernel("w8a8 without SDOT", "dot_tile<LongMath, signed char, 1,", 8),
@@ -59,7 +59,8 @@ def run(options: Options) -> Iterator[Result]:
 
 def _busiest(loops: dict[str, list[Loop]], function: str, work: str) -> Loop:
     found = [loop for name, inner in loops.items() if re.match(function, name) for loop in inner]
-    return max(found, key=lambda loop: loop.count(work))
+    # Of equals, the shortest is the one for the usual tiles.
+    return max(found, key=lambda loop: (loop.count(work), -len(loop.instructions)))
 
 
 def _estimates(kernel: _Kernel, loops: dict[str, list[Loop]]) -> Iterator[Figure]:
