@@ -5,6 +5,9 @@ import torch
 import torch_rknn
 from torch_rknn._native import control
 
+pytest_plugins = ["on_npu"]
+collect_ignore = ["arm"]  # `make test-arm` names its file
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

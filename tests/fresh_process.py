@@ -8,15 +8,16 @@ import sys
 from pathlib import Path
 
 
-def start(function, *arguments, env):
-    """Starts `function(*arguments)`, which must be at the top of a module in tests/."""
+def start(function, *arguments, env, python=sys.executable):
+    """Starts `function(*arguments)`, which must be at the top of a module under tests/."""
     module = Path(inspect.getfile(function))
+    folders = [str(module.parent), str(Path(__file__).parent)]
     code = (
-        f"import json, sys; sys.path.insert(0, {str(module.parent)!r}); import {module.stem};"
+        f"import json, sys; sys.path[:0] = {folders!r}; import {module.stem};"
         f"print(json.dumps({module.stem}.{function.__name__}(*{arguments!r})))"
     )
     pipe = subprocess.PIPE
-    command = [sys.executable, "-c", code]
+    command = [python, "-c", code]
     return subprocess.Popen(command, env=os.environ | env, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
 
 
