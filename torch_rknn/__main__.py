@@ -1,3 +1,4 @@
-from torch_rknn.cli import app
+from torch_rknn.cli import main
 
-app(prog_name="torch-rknn")
+if __name__ == "__main__":
+    main()

@@ -12,10 +12,14 @@ import torch_rknn
 _PACKAGES = {"torch", "transformers", "onnxruntime", "llama_cpp_python"}
 
 
-def describe_machine() -> dict[str, str]:
+def cpu_name() -> str:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return model[1] if model else platform.machine()
+
+
+def describe_machine() -> dict[str, str]:
     return {
-        "cpu": model[1] if model else platform.machine(),
+        "cpu": cpu_name(),
         "kernel set": torch_rknn.kernel_set(),
         "threads": str(torch.get_num_threads()),
         **{d.name: d.version for name in sorted(_PACKAGES) for d in metadata.distributions(name=name)},

@@ -39,7 +39,9 @@ def as_table(suite: str, results: Sequence[Result]) -> Table:
     table = Table("Group", "Peer", "Cases", "Mean", "Worst", "Target", title=title, box=box.MARKDOWN)
     for row in summarize(results):
         worst = f"{row.worst:.2f}x at {row.worst_case}" if row.cases > 1 else ""
-        target = "" if row.target is None else f"{row.target:g}x {_verdict(row.met)}"
+        target = (
+            "" if row.target is None else f"{row.target:g}x{' each' * row.every_case}: {_verdict(row.met)}"
+        )
         table.add_row(row.group, row.peer, str(row.cases), f"{row.mean:.2f}x", worst, target)
     return table
 

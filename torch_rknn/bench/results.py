@@ -60,6 +60,7 @@ class Summary:
     worst: float
     worst_case: str
     target: float | None
+    every_case: bool
     met: bool
 
 
@@ -74,5 +75,9 @@ def summarize(results: Iterable[Result]) -> list[Summary]:
         mean = statistics.geometric_mean(case.speedup for case in cases)
         worst = min(cases, key=lambda case: case.speedup)
         met = worst.target is None or (worst.speedup if worst.every_case else mean) >= worst.target
-        summaries.append(Summary(group, peer, len(cases), mean, worst.speedup, worst.case, worst.target, met))
+        summaries.append(
+            Summary(
+                group, peer, len(cases), mean, worst.speedup, worst.case, worst.target, worst.every_case, met
+            )
+        )
     return summaries

@@ -1,17 +1,26 @@
 """`torch-rknn bench`."""
 
-import json
 import re
+from dataclasses import replace
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-import torch
 from rich.console import Console
 from typer import Argument, Option
 
 from torch_rknn.bench import Options, Result, report
 from torch_rknn.bench.machine import describe_machine
-from torch_rknn.bench.suites import run_suite, select, suite_names
+from torch_rknn.bench.suites import engines_for, run_suite, select, suite_names
+from torch_rknn.cli import models
+from torch_rknn.cli.output import AsJson, print_json
+from torch_rknn.schemes import find_scheme
+
+
+class _Engine(Enum):
+    CPU = "cpu"
+    NPU = "npu"
+    AUTO = "auto"
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -31,34 +40,45 @@ def bench(
     shape: Annotated[list[str] | None, Option(metavar="KxN", help="Only this weight. Repeatable.")] = None,
     model: Annotated[str | None, Option(help="A hub name or folder, for the whole-model suites.")] = None,
     text: Annotated[Path | None, Option(exists=True, help="The text that the accuracy suite scores.")] = None,
-    threads: Annotated[int | None, Option(min=1)] = None,
+    engine: Annotated[
+        list[_Engine] | None, Option(help="Repeatable. Default: each engine that works.")
+    ] = None,
+    threads: models.Threads = None,
     chart: Annotated[Path | None, Option(dir_okay=False, help="Draw a chart to this .svg or .png.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON, and the text on stderr.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time operators and whole models beside the peers that are installed."""
     selection = select(suites or [])
     shapes = [_shape(each) for each in shape or ()]
-    options = Options(quick, schemes=scheme or (), rows=rows or (), shapes=shapes, model=model, text=text)
+    schemes = [find_scheme(name).name for name in scheme or ()]
+    options = Options(quick, schemes=schemes, rows=rows or (), shapes=shapes, model=model, text=text)
     if chart:
-        from torch_rknn.bench.chart import save_chart
-    if threads:
-        torch.set_num_threads(threads)
+        from torch_rknn.bench.chart import check_chart_path, save_chart
+
+        check_chart_path(chart)
+    runs = [
+        (suite, each) for suite in selection for each in engines_for(suite, [e.value for e in engine or ()])
+    ]
+    models.set_up_cores(threads)
 
     console = Console(stderr=as_json, markup=False, highlight=False)
     if not console.is_terminal:
         console.width = 160
     machine = describe_machine()
     console.print(", ".join(f"{key} {value}" for key, value in machine.items()))
-    results: dict[str, list[Result]] = {suite: [] for suite in selection}
-    for suite, parts in selection.items():
-        for result in run_suite(suite, parts, options):
+    results: dict[str, list[Result]] = {}
+    for suite, each in runs:
+        title = f"{suite} on {each}" if each else suite
+        results[title] = []
+        console.print(f"\n{title}", style="bold")
+        for result in run_suite(suite, replace(options, parts=selection[suite]), each):
             console.print(report.as_line(result), soft_wrap=True)
-            results[suite].append(result)
-        if (table := report.as_table(suite, results[suite])).rows:
+            results[title].append(result)
+        if (table := report.as_table(title, results[title])).rows:
             console.print(table)
 
     document = report.as_document(machine, results)
     if as_json:
-        print(json.dumps(document, indent=1))
-    if chart:
-        save_chart(document, chart)
+        print_json(document)
+    if chart and not save_chart(document, chart):
+        console.print("No chart: nothing was compared with a peer.")

@@ -18,6 +18,7 @@ from torch_rknn.bench.suites._linear_peers import Contender
 from torch_rknn.schemes import find_scheme
 
 PARTS = ("peers", "sweep", "call", "swap")
+ON_EACH_ENGINE = True
 
 # (k, n), from SmolLM2, Qwen2.5, TinyLlama and Llama 3; then a vocabulary head, and two odd sizes.
 _SHAPES = [(576, 576), (576, 1536), (2560, 960), (896, 4864), (2048, 2048), (8960, 1536), (2048, 5632)]
@@ -53,7 +54,7 @@ _ONNX_FORMS = [peers.matmul_4bits, peers.matmul_8bits, peers.onnx_dynamic]
 
 
 def run(options: Options) -> Iterator[Result]:
-    schemes = [find_scheme(name).name for name in options.schemes or _PEERS]
+    schemes = list(options.schemes or _PEERS)
     if options.wants("peers"):
         yield from _against_peers(schemes, options)
     if options.wants("sweep"):

@@ -1,0 +1,108 @@
+"""The model that a subcommand names, and the options that say how to run it."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from typer import Argument, Option
+
+import torch_rknn
+from torch_rknn import npu
+from torch_rknn.cores import big_cores, use_big_cores
+from torch_rknn.samples import text_samples
+from torch_rknn.schemes import SCHEMES
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub name, or a folder.")]
+SchemeName = Annotated[
+    str | None,
+    Option("--scheme", "-s", help=f"How to pack a float model: {', '.join(SCHEMES)}. Default: w8a8."),
+]
+Calibrate = Annotated[bool, Option(help="Calibrate a float model while packing it: slower, and more exact.")]
+Threads = Annotated[int | None, Option(min=1, max=1024, help="CPU threads. Default: one for each big core.")]
+
+_SAMPLE_TOKENS = 512
+_MOST_CHARACTERS_IN_A_TOKEN = 32  # on average
+
+
+def set_up_cores(threads: int | None) -> None:
+    """Keeps to the big cores, unless the user asks for more threads than they can run."""
+    if (threads or 0) <= len(big_cores()):
+        use_big_cores()
+    if threads:
+        torch.set_num_threads(threads)
+
+
+def describe_engines() -> str:
+    return f"{npu.describe()}, {torch_rknn.kernel_set()} kernels, {torch.get_num_threads()} threads"
+
+
+class Source:
+    """A checkpoint whose configuration has been read, so that a bad request fails before the weights load."""
+
+    def __init__(self, name: str) -> None:
+        path = Path(name)
+        if (path.exists() or name.startswith((".", "/"))) and not (path / "config.json").is_file():
+            raise ValueError(f"expected a model folder with a config.json, but {name} {_describe(path)}")
+        import transformers
+
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
+        self.name = name
+        self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        architecture = (self.config.architectures or [""])[0]
+        self._class = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
+        quantization = getattr(self.config, "quantization_config", None) or {}
+        if (method := quantization.get("quant_method", "rknn")) != "rknn":
+            raise ValueError(f"{name} is quantized with {method}: start from the float model")
+        self.scheme: str | None = quantization.get("scheme")  # None for a float model
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model can attend to."""
+        positions = getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        return positions if positions and positions > 1 else sys.maxsize
+
+    def require_causal(self) -> None:
+        generates = not hasattr(self._class, "can_generate") or self._class.can_generate()
+        if self.config.is_encoder_decoder or not generates:
+            raise ValueError(f"expected a causal language model, but {self.name} is a {self._class.__name__}")
+
+    def require_float(self) -> None:
+        if self.scheme:
+            raise ValueError(f"expected a float model, but {self.name} is already packed as {self.scheme}")
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
+            raise ValueError(f"{self.name} has no tokenizer files")
+        return tokenizer
+
+    def samples(self, path: Path, tokens: int) -> list[dict[str, torch.Tensor]]:
+        """The first `tokens` tokens of a text file, in runs that fit the model."""
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                text = file.read(tokens * _MOST_CHARACTERS_IN_A_TOKEN)
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 text ({error.reason}): save it as UTF-8") from None
+        if "\0" in text:
+            raise ValueError(f"{path} is not UTF-8 text (it holds NUL bytes): save it as UTF-8")
+        (whole,) = text_samples(self.tokenizer(), text, 1, tokens)
+        return [{"input_ids": run} for run in whole["input_ids"].split(min(_SAMPLE_TOKENS, self.context), 1)]
+
+    def load(self, **options: Any) -> Any:
+        """The checkpoint as it is. Activations are fp32, as these CPUs have no bf16 arithmetic."""
+        return self._class.from_pretrained(self.name, dtype=torch.float32, **options)
+
+    def load_packed(self, scheme: str | None, **packing: Any) -> Any:
+        if not self.scheme:
+            return self.load(quantization_config=torch_rknn.RknnConfig(scheme or "w8a8", **packing))
+        if scheme not in (None, self.scheme):
+            raise ValueError(f"{self.name} is packed as {self.scheme}: convert the float model for {scheme}")
+        return self.load()
+
+
+def _describe(path: Path) -> str:
+    return "has none" if path.is_dir() else "is a file" if path.exists() else "does not exist"
