@@ -181,11 +181,12 @@ Tensor without_repeats(Tensor tensor) {
 }
 
 // How many consecutive matrices of `a` meet the same b, and so make one taller matrix.
-int64_t stacked_matrices(Sizes a_batch, Sizes b_batch) {
+int64_t stacked_matrices(Sizes batch, Sizes a_batch, Sizes b_batch) {
   int64_t count = 1;
   for (size_t back = 1; back <= a_batch.size(); ++back) {
     if (back <= b_batch.size() && b_batch[b_batch.size() - back] != 1) break;
-    count *= a_batch[a_batch.size() - back];
+    if (a_batch[a_batch.size() - back] != batch[batch.size() - back]) break;
+    count *= batch[batch.size() - back];
   }
   return count;
 }
@@ -207,7 +208,7 @@ Tensor multiply(const Tensor& a, const Tensor& b, const Request& request, const 
   const bool widen = request.group_size && !is_float(problem.a_dtype);
   const DType dtype = widen ? DType::kFloat16 : problem.a_dtype;
   Tensor input = with_dense_rows(widen ? torch::stable::to(a, ScalarType::Half) : a, dtype);
-  const int64_t stacked = stacked_matrices(Matrices(input).batch(), right.batch());
+  const int64_t stacked = stacked_matrices(problem.batch, Matrices(input).batch(), right.batch());
   if (stacked > 1) input = dense(input);
   const Matrices left(input);
 
