@@ -4,6 +4,7 @@ The error comes from an operator of its own, so that a backward graph can be tra
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,8 @@ class _Refusal(torch.autograd.Function):
     def forward(ctx: Any, name: str, compute: Any, *tensors: Tensor) -> Tensor:
         ctx.operator = name
         ctx.layouts = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        return compute()
+        with torch._C._AutoDispatchBelowAutograd():
+            return compute()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -42,14 +44,14 @@ class _Refusal(torch.autograd.Function):
 
 def refuse_backward(op: torch._ops.OpOverload) -> None:
     # torch.library.register_autograd cannot serve: it rejects keyword-only tensor arguments.
-    def kernel(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Tensor:
-        def compute() -> Tensor:
-            with torch._C._AutoDispatchBelowAutograd():
-                return op.redispatch(keyset & torch._C._after_autograd_keyset, *args, **kwargs)
+    # Every call outside inference mode passes through `kernel`, so these are looked up once.
+    redispatch, below = op._handle.redispatch_boxed, torch._C._after_autograd_keyset
+    grad_enabled, any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
 
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)):
-            return compute()
+    def kernel(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Tensor:
+        if not (grad_enabled() and any_requires_grad(*args, **kwargs)):
+            return redispatch(keyset & below, *args, **kwargs)
         tracked = [a for a in (*args, *kwargs.values()) if isinstance(a, Tensor) and a.requires_grad]
-        return _Refusal.apply(op.name(), compute, *tracked)
+        return _Refusal.apply(op.name(), partial(redispatch, keyset & below, *args, **kwargs), *tracked)
 
     _LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)

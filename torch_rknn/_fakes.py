@@ -97,18 +97,26 @@ def _packed_sizes(dtype: torch.dtype, b: Tensor, trans_b: bool = False, b_bits: 
 
 
 @_fake("unpack_b")
-def _unpacked_sizes(dtype: torch.dtype, packed: Tensor, b_shape: Sizes, *_: Any, **__: Any) -> Sizes:
+def _unpacked_sizes(dtype: torch.dtype, /, packed: Tensor, b_shape: Sizes, *_: Any, **__: Any) -> Sizes:
     return b_shape
 
 
 @_fake("quantize")
-def _quantized_sizes(dtype: torch.dtype, input: Tensor, *_: Any, bits: int | None = None, **__: Any) -> Sizes:
+def _quantized_sizes(
+    dtype: torch.dtype, /, input: Tensor, *_: Any, bits: int | None = None, **__: Any
+) -> Sizes:
     return [*input.shape[:-1], ceil_div(input.shape[-1], 2)] if bits == 4 else input.shape
 
 
 @_fake("dequantize")
 def _dequantized_sizes(
-    dtype: torch.dtype, input: Tensor, *_: Any, bits: int | None = None, length: int | None = None, **__: Any
+    dtype: torch.dtype,
+    /,
+    input: Tensor,
+    *_: Any,
+    bits: int | None = None,
+    length: int | None = None,
+    **__: Any,
 ) -> Sizes:
     if bits != 4:
         return input.shape
