@@ -4,6 +4,7 @@
 
 #include "core/bytes.h"
 #include "core/threads.h"
+#include "core/transpose.h"
 
 namespace rknn {
 namespace {
@@ -11,70 +12,6 @@ namespace {
 constexpr int64_t kStagingBytes = 16384;
 constexpr int64_t kTaskBytes = 1 << 17;  // less work does not repay waking a thread
 constexpr int kRowsAtOnce = 8;           // divides every tile, and stays within L1's ways
-
-// Rows of consecutive bytes.
-struct Lines {
-  uint8_t* data;
-  int64_t stride;
-
-  uint8_t* operator[](int64_t line) const { return data + line * stride; }
-  Lines from(int64_t line, int64_t byte) const { return {(*this)[line] + byte, stride}; }
-};
-
-// Interleaves the low or the high half of each 16 bytes of a and b.
-template <int kSide, int kCount, int kHalf, class V>
-RKNN_INLINE V zip(V a, V b) {
-  return shuffle<[](int i) {
-    return i / kSide * kSide + kHalf * kSide / 2 + i % kSide / 2 + i % 2 * kCount;
-  }>(a, b);
-}
-
-// Transposes the squares of 16 bytes a side that lie along kWidth bytes.
-template <class T, int kWidth>
-RKNN_INLINE void transpose_squares(Lines from, Lines to) {
-  constexpr int kSide = 16 / sizeof(T), kCount = kWidth / sizeof(T);
-  using V = Vector<T, kCount>;
-  V lines[kSide], zipped[kSide];
-  unroll<kSide>([&](auto i) RKNN_INLINE_LAMBDA { lines[i] = load<V>(from[i]); });
-  unroll<__builtin_ctz(kSide)>([&](auto) RKNN_INLINE_LAMBDA {
-    unroll<kSide / 2>([&](auto i) RKNN_INLINE_LAMBDA {
-      zipped[2 * i] = zip<kSide, kCount, 0>(lines[i], lines[i + kSide / 2]);
-      zipped[2 * i + 1] = zip<kSide, kCount, 1>(lines[i], lines[i + kSide / 2]);
-    });
-    unroll<kSide>([&](auto i) RKNN_INLINE_LAMBDA { lines[i] = zipped[i]; });
-  });
-  unroll<kSide>([&](auto i) RKNN_INLINE_LAMBDA {
-    const V line = lines[i];
-    unroll<kWidth / 16>([&](auto square) RKNN_INLINE_LAMBDA {
-      std::memcpy(to[square * kSide + i], reinterpret_cast<const char*>(&line) + 16 * square, 16);
-    });
-  });
-}
-
-template <class T>
-void transpose_as(Lines from, Lines to, int64_t lines, int64_t width) {
-  constexpr int64_t kSize = sizeof(T), kSide = 16 / kSize, kWide = kVectorBytes / kSize;
-  for (int64_t line = 0; line < lines; line += kSide) {
-    const auto source = [&](int64_t x) { return from.from(line, x * kSize); };
-    const auto target = [&](int64_t x) { return to.from(x, line * kSize); };
-    const int64_t height = min(kSide, lines - line);
-    int64_t x = 0;
-    if (height == kSide) {
-      for (; x + kWide <= width; x += kWide)
-        transpose_squares<T, kVectorBytes>(source(x), target(x));
-      for (; x + kSide <= width; x += kSide) transpose_squares<T, 16>(source(x), target(x));
-    }
-    for (; x < width; ++x) {
-      for (int64_t y = 0; y < height; ++y) store(target(x)[0] + y * kSize, load<T>(source(x)[y]));
-    }
-  }
-}
-
-void transpose_block(Lines from, Lines to, int64_t lines, int64_t width, int64_t element_bytes) {
-  if (element_bytes == 1) return transpose_as<uint8_t>(from, to, lines, width);
-  if (element_bytes == 2) return transpose_as<uint16_t>(from, to, lines, width);
-  transpose_as<uint32_t>(from, to, lines, width);
-}
 
 void flip_sign_bits(const uint8_t* from, uint8_t* to, int64_t count) {
   for_each_vector(count, [&](int64_t offset, int64_t length) RKNN_INLINE_LAMBDA {
@@ -127,9 +64,10 @@ Lines lines_of(const Plain& plain, const Block& block) {
 template <class Body>
 void for_each_block(const Plain& plain, int64_t rows, int64_t columns, Body body) {
   const int64_t size = plain.element_bytes;
-  const int64_t height = is_transposed(plain) ? 128 / size : 32;
+  const int64_t height = is_transposed(plain) ? 64 : 32;
   const int64_t width_bytes = kStagingBytes / height, width = width_bytes / size;
-  const int64_t task_rows = round_up(ceil_div(kTaskBytes, max<int64_t>(columns * size, 1)), height);
+  const int64_t task_rows = round_up(ceil_div(kTaskBytes, max<int64_t>(columns * size, 1)),
+                                     is_transposed(plain) ? 128 : height);
   parallel_for(rows, task_rows, [&](int64_t begin, int64_t end) {
     alignas(64) uint8_t staging[kStagingBytes];
     for (int64_t column = 0; column < columns; column += width) {
@@ -143,22 +81,32 @@ void for_each_block(const Plain& plain, int64_t rows, int64_t columns, Body body
   });
 }
 
+// Runs are to tiles as elements are to a transposed matrix.
 template <bool kToTiles, int kRun>
-void move_runs(Lines lines, uint8_t* tile, int64_t tile_bytes, int64_t rows, int64_t runs) {
-  for (int64_t run = 0; run < runs; ++run, tile += tile_bytes) {
-    const auto move = [&](int64_t row) RKNN_INLINE_LAMBDA {
-      uint8_t *plain = lines[row] + run * kRun, *tiled = tile + row * kRun;
-      using Run = Vector<uint8_t, min(kRun, kVectorBytes)>;
-      unroll<kRun / sizeof(Run)>([&](auto i) RKNN_INLINE_LAMBDA {
-        store((kToTiles ? tiled : plain) + i * sizeof(Run),
-              load<Run>((kToTiles ? plain : tiled) + i * sizeof(Run)));
-      });
-    };
-    if (rows == kRowsAtOnce) {
-      unroll<kRowsAtOnce>(move);
-    } else {
-      for (int64_t row = 0; row < rows; ++row) move(row);
-    }
+void move_runs(Lines lines, Lines tiles, int64_t rows, int64_t runs) {
+  constexpr int kWidth = min(kRun, kVectorBytes), kSide = kVectorBytes / kWidth;
+  const auto move = [&](int64_t row, int64_t run, auto copy) RKNN_INLINE_LAMBDA {
+    const Lines plain = lines.from(row, run * kRun), tiled = tiles.from(run, row * kRun);
+    kToTiles ? copy(plain, tiled) : copy(tiled, plain);
+  };
+  const auto one = [](Lines from, Lines to) RKNN_INLINE_LAMBDA {
+    unroll<kRun / kWidth>([&](auto i) RKNN_INLINE_LAMBDA {
+      store(to.data + i * kWidth, load<Vector<uint8_t, kWidth>>(from.data + i * kWidth));
+    });
+  };
+  int64_t run = 0;
+  for (; rows == kRowsAtOnce && run + kSide <= runs; run += kSide) {
+    unroll<kRowsAtOnce / kSide>([&](auto square) RKNN_INLINE_LAMBDA {
+      if constexpr (kSide == 1) {
+        move(square, run, one);
+      } else {
+        move(square * kSide, run,
+             [](Lines from, Lines to) RKNN_INLINE_LAMBDA { transpose_units<kRun>(from, to); });
+      }
+    });
+  }
+  for (; run < runs; ++run) {
+    for (int64_t row = 0; row < rows; ++row) move(row, run, one);
   }
 }
 
@@ -180,7 +128,7 @@ void move_block(Lines lines, const Tiles& tiles, const Block& block, int64_t ele
     const int64_t row = block.row + done, inner = row % tiles.tile_rows;
     const int64_t first = start * tiles.rows + (row - inner) * length +
                           (block.column - start) * tiles.tile_rows + inner * tiles.tile_columns;
-    move(lines.from(done, 0), tiles.data + bytes(first), run * tiles.tile_rows,
+    move(lines.from(done, 0), {tiles.data + bytes(first), run * tiles.tile_rows},
          min<int64_t>(kRowsAtOnce, block.padded_rows - done), runs);
   }
 }
