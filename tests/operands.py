@@ -41,3 +41,15 @@ def assert_product(result, a, b, dtype):
     summation = (a.double().abs() @ b.double().abs()) * 1e-6
     error = (result.double() - expected).abs()
     assert (error <= rounding + summation).all(), f"off by up to {error.max()}"
+
+
+def onnx_runtime(operator, *inputs, **attributes):
+    """The result of one ONNX operator."""
+    from onnx import helper
+
+    from torch_rknn.bench.onnx_runtime import Graph
+
+    arrays = {f"x{index}": tensor.contiguous().numpy() for index, tensor in enumerate(inputs)}
+    node = helper.make_node(operator, list(arrays), ["y"], **attributes)
+    first = arrays.pop("x0")
+    return torch.from_numpy(Graph([node], {"x0": first.dtype}, arrays).bind(x0=first)())
