@@ -12,7 +12,7 @@ from types import ModuleType
 
 import torch
 
-from torch_rknn import npu
+import torch_rknn.npu  # by its full name: importing the suite `npu` rebinds the short one here
 from torch_rknn.bench import Options, Result, Skipped
 
 
@@ -47,15 +47,15 @@ def engines_for(name: str, requested: list[str]) -> list[str]:
         return [""]
     if requested:
         return requested
-    device = npu.settings().device
-    return [device] if device != "auto" else ["cpu", "npu"] if npu.diagnose().cores else ["cpu"]
+    device = torch_rknn.npu.settings().device
+    return [device] if device != "auto" else ["cpu", "npu"] if torch_rknn.npu.diagnose().cores else ["cpu"]
 
 
 @torch.no_grad()
 def run_suite(name: str, options: Options, engine: str) -> Iterator[Result]:
     torch.manual_seed(0)
     try:
-        with npu.using(device=engine or None):
+        with torch_rknn.npu.using(device=engine or None):
             yield from _module(name).run(options)
     except ModuleNotFoundError as error:
         yield Skipped(f"the rest of {name}", f"{error.name} is not installed")
