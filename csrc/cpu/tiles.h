@@ -9,10 +9,17 @@
 namespace rknn::cpu {
 namespace {
 
-// Spreads a tile's prefetches evenly over `pairs` of them. kNear is for L1, which a panel needs
-// for itself; otherwise they stop in L2.
-template <bool kNear>
+// Spreads a tile's prefetches evenly over `pairs` of them. They stop in L2 unless the weights are
+// read in place, as a panel needs L1 for itself. On x86 they always do: L2 keeps more misses in
+// flight, which makes eight rows 30% faster on a Zen 4.
+template <bool kInPlace>
 class Prefetcher {
+#if RKNN_NEON
+  static constexpr int kLocality = kInPlace ? 3 : 2;
+#else
+  static constexpr int kLocality = 2;
+#endif
+
  public:
   RKNN_INLINE Prefetcher(const Ahead& ahead, uint32_t pairs)
       : runs_{uintptr_t(ahead.runs[0]), uintptr_t(ahead.runs[1])},
@@ -24,7 +31,7 @@ class Prefetcher {
     unroll<(kIndex + 1) * kPairs / kShares - kIndex * kPairs / kShares>(
         [&](auto) RKNN_INLINE_LAMBDA {
           unroll<2>([&](auto i) RKNN_INLINE_LAMBDA {
-            __builtin_prefetch(reinterpret_cast<const void*>(runs_[i]), 0, kNear ? 3 : 2);
+            __builtin_prefetch(reinterpret_cast<const void*>(runs_[i]), 0, kLocality);
             runs_[i] += step_;
           });
         });
