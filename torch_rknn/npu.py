@@ -61,9 +61,13 @@ def place(blob: Tensor) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.int8)
 
 
+def is_neutral(blob: Tensor) -> bool:
+    return blob.is_meta or control("npu_is_neutral", _span(blob))
+
+
 def neutral(blob: Tensor) -> Tensor:
     """`blob` in ordinary memory and in the tiling of checkpoints; itself if it already is."""
-    if blob.is_meta or control("npu_is_neutral", _span(blob)):
+    if is_neutral(blob):
         return blob
     copy = torch.empty_like(blob)
     control("npu_copy_neutral", f"{_span(blob)} {copy.data_ptr()}")

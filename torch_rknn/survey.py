@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch_rknn.layers.convert import conv1d_to_linear, install
 from torch_rknn.layers.form import Form
 from torch_rknn.layers.module import PackedModule, as_parameter
+from torch_rknn.placement import place
 from torch_rknn.schemes import Encoding, Scheme, find_scheme
 
 # A smaller table saves little, and is often one of positions, which models slice and regrow.
@@ -60,7 +61,7 @@ class Weight:
         return next(filter(_multiplies_its_input, self.holders), None)
 
     def install(self, blob: Tensor) -> None:
-        parameter, form = as_parameter(self.form.place(blob)), self.form
+        parameter, form = as_parameter(place(blob)), self.form
         if self.becomes_linear:
             form = dataclasses.replace(form, shape=(form.n, form.k), transposed=False)
         for _, module, attribute in self.holders:

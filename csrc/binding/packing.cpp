@@ -1,6 +1,4 @@
 // rknn::embedding, and the operators behind torch_rknn/packing.py.
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <optional>
 #include <sstream>
@@ -59,15 +57,6 @@ Packed open_linear(const Tensor& weight) {
   return packed;
 }
 
-// Decoding streams every weight for each token, which small pages slow down. It is only advice.
-void request_huge_pages(void* data, int64_t bytes) {
-  constexpr int64_t kHugePageBytes = 2 << 20;
-  const int64_t address = reinterpret_cast<intptr_t>(data);
-  const int64_t start = round_up(address, kHugePageBytes);
-  const int64_t end = (address + bytes) / kHugePageBytes * kHugePageBytes;
-  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
-}
-
 void column_energies(Tensor weight, Tensor out) {
   const FloatWeights source = float_weights(weight);
   rknn::column_energies(source, elements<double>(out, ScalarType::Double, source.k, "out"));
@@ -84,7 +73,6 @@ Tensor pack_weight(Tensor weight, int64_t encoding, bool float_activations,
              "expected input scales and a rotation for integer weights, and neither for fp16");
   const int64_t bytes = packed_bytes(header), padded_k = round_up(source.k, kGroupK);
   Tensor blob = empty({&bytes, 1}, DType::kInt8);
-  request_huge_pages(blob.data_ptr(), bytes);
   const Packed target = create_packed(header, blob.data_ptr());
   if (rotated) {
     std::copy_n(elements<float>(*input_scales, ScalarType::Float, padded_k, "input_scales"),

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_rknn import npu
 from torch_rknn.packing import pack_weight
+from torch_rknn.placement import place
 
 _SAMPLES = 8
 _BITS = {2: torch.int16, 4: torch.int32}
@@ -34,7 +34,7 @@ class Packing:
             if self not in entry.blobs:
                 start = parameter.storage_offset() + self.offset
                 window = parameter.data.as_strided(self.sizes, self.strides, start)
-                entry.blobs[self] = npu.place(pack_weight(window, self.scheme))
+                entry.blobs[self] = place(pack_weight(window, self.scheme))
             return entry.blobs[self]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_rknn import npu
 from torch_rknn.balance import Statistics
 from torch_rknn.packing import pack_weight, packed_size, read_header, repack_weight
+from torch_rknn.placement import place
 from torch_rknn.schemes import Scheme
 
 
@@ -115,14 +116,10 @@ class Form:
                     f"got one from [{header.n}, {header.k}]"
                 )
 
-    # A stack is one tensor, so it stays in ordinary memory and in the neutral tiling.
-    def place(self, blob: Tensor) -> Tensor:
-        return blob if self.count > 1 or blob.is_meta else npu.place(blob)
-
     def neutral(self, blob: Tensor) -> Tensor:
-        return blob if self.count > 1 or blob.is_meta else npu.neutral(blob)
+        return blob if self.count > 1 else npu.neutral(blob)
 
     def store(self, parameter: Tensor, blob: Tensor) -> None:
         """Gives `parameter` new contents, which every module that shares it sees."""
-        parameter.data = self.place(blob)
+        parameter.data = place(blob)
         torch.autograd.graph.increment_version(parameter)

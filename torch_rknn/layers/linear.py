@@ -7,6 +7,7 @@ from torch.compiler import is_compiling
 from torch_rknn.layers.form import Form
 from torch_rknn.layers.module import PackedModule, as_parameter, view_property
 from torch_rknn.layers.operators import linear, linear_no_grad
+from torch_rknn.placement import place
 from torch_rknn.schemes import Scheme, find_scheme
 
 
@@ -54,7 +55,7 @@ class Linear(_PackedLayer, nn.Linear):
         self.out_features, self.in_features = layer.weight.shape
         self.training = layer.training
         form = Form("weight", tuple(layer.weight.shape), layer.weight.dtype)
-        self._parameters["weight"] = as_parameter(form.place(form.pack(layer.weight, find_scheme(scheme))))
+        self._parameters["weight"] = as_parameter(place(form.pack(layer.weight, find_scheme(scheme))))
         self._forms = {"weight": form}
         bias = layer.bias
         self.register_parameter("bias", bias if bias is None else nn.Parameter(bias.detach().clone(), False))

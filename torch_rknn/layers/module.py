@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torch_rknn.layers.form import Form
 from torch_rknn.layers.view import PackedWeight
+from torch_rknn.placement import place
 
 
 def as_parameter(blob: Tensor) -> nn.Parameter:
@@ -50,7 +51,7 @@ class PackedModule(nn.Module):
             raise ValueError(f"{form.name}: expected a packed int8 tensor, but none was loaded")
         else:
             value = form.repack(blob, value.unpack() if isinstance(value, PackedWeight) else value)
-        self._parameters[name] = as_parameter(form.place(value.detach()))
+        self._parameters[name] = as_parameter(place(value.detach()))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedModule":
         """A cast changes the dtype of the views, and leaves the packed bytes alone."""
@@ -92,7 +93,7 @@ class PackedModule(nn.Module):
             if not metadata.get("assign_to_params_buffers"):
                 loaded = loaded.clone()
             if blob.is_meta:
-                blobs[name] = as_parameter(form.place(loaded))
+                blobs[name] = as_parameter(place(loaded))
             else:
                 form.store(blob, loaded)
 
