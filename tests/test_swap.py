@@ -282,6 +282,27 @@ def test_a_swapped_model_traces_with_no_graph_break(name, grad):
         assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(**inputs)[0], expected)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_attention_stays_on_the_kernels(dynamic):
+    model, x = (
+        swap_linear(nn.TransformerEncoderLayer(64, 4, 96, batch_first=True).eval()),
+        torch.randn(2, 5, 64),
+    )
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    with torch.no_grad():
+        assert error(compiled(x), model(x)) < 1e-3
+        with torch.profiler.profile() as profile:
+            compiled(x)
+    assert {event.name for event in profile.events() if event.name.startswith("rknn::")} == {"rknn::linear"}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_of_code_that_reads_weights(strict):
+    model, x = swap_linear(nn.TransformerEncoderLayer(64, 4, 96).eval(), "w8a16"), torch.randn(5, 2, 64)
+    assert error(torch.export.export(model, (x,), strict=strict).module()(x), model(x)) < 1e-3
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     model, x = swap_linear(mlp()), torch.randn(5, 64)

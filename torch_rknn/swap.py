@@ -125,6 +125,9 @@ def finish(model: nn.Module) -> None:
         # An encoder looks only at its first layer before it hands all of them nested tensors.
         if isinstance(module, nn.TransformerEncoder) and _has_packed(module):
             module.use_nested_tensor = False
+        # Under torch.compile, only this keeps a layer off the fused path, which needs float weights.
+        if isinstance(module, nn.TransformerEncoderLayer) and _has_packed(module):
+            module.activation_relu_or_gelu = 0
         if isinstance(module, PackedModule) and hasattr(module, "_apply_gate") and hasattr(module, "config"):
             module.config._experts_implementation_internal = "rknn"  # type: ignore[union-attr]
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,15 @@ def as_parameter(blob: Tensor) -> nn.Parameter:
 
 
 def view_property(name: str) -> Any:
-    return property(lambda self: PackedWeight.of(self._parameters[name], self._forms[name]))
+    def read(module: "PackedModule") -> Tensor:
+        blob, form = module._parameters[name], module._forms[name]
+        assert blob is not None
+        # torch.export cannot trace a tensor subclass that is made during the forward pass.
+        if torch.compiler.is_exporting():
+            return form.unpack(blob, form.dtype, 0, form.count * form.height).view(form.shape)
+        return PackedWeight.of(blob, form)
+
+    return property(read)
 
 
 class PackedModule(nn.Module):
@@ -114,9 +122,11 @@ class PackedModule(nn.Module):
                 form.store(blob, blob.detach())
 
     def scheme_of(self, name: str) -> str | None:
-        """None while the parameter is on the meta device."""
-        blob = self._parameters[name]
-        return None if blob is None or blob.is_meta else self._forms[name].scheme_of(blob).name
+        """None while there are no weights yet: on the meta device, or after `to_empty`."""
+        try:
+            return self._forms[name].scheme_of(cast(Tensor, self._parameters[name])).name
+        except (ValueError, RuntimeError):
+            return None
 
     def extra_repr(self) -> str:
         schemes = ", ".join(dict.fromkeys(str(self.scheme_of(name)) for name in self._forms))
