@@ -1,8 +1,10 @@
 """torch_rknn.Linear: its numbers, shapes, errors and threads."""
 
+import functools
 import threading
 
 import numpy as np
+import on_npu
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -53,6 +55,7 @@ def decode(blob):
     return input_scales, rotation, weights[:n], channel_scales[:n]
 
 
+@functools.cache
 def hadamard(size):
     return np.ones((1, 1)) if size <= 1 else np.kron([[1, 1], [1, -1]], hadamard(size // 2))
 
@@ -71,6 +74,9 @@ def oracle(layer, x):
         slack += near_ties @ sizes.T * scales
     else:
         sums = rows @ weights.astype(np.float64).T
+        slack += on_npu.float_input_error() * np.abs(rows) @ sizes.T
+        if layer.scheme != "fp16":  # two int8 digits in base 254 are within half a unit of each value
+            slack += np.abs(rows).max(1, keepdims=True) / (2 * 127 * 254) * sizes.sum(1)
     bias = 0 if layer.bias is None else layer.bias.double().numpy()
     return sums * channel_scales + bias, slack * np.abs(channel_scales) + 2e-7 * np.abs(bias)
 
