@@ -1,10 +1,13 @@
 """Tiny random models of many architectures, against their float selves."""
 
+import operator
+
 import pytest
 import torch
 from layer_checks import KernelCalls, error, packed_copy
-from tiny_models import ARCHITECTURES, run, tiny_model
+from tiny_models import ARCHITECTURES, TOWER, run, tiny_model
 from torch import nn
+from transformers.models.layoutlmv2.modeling_layoutlmv2 import LayoutLMv2Config, LayoutLMv2Encoder
 from transformers.pytorch_utils import Conv1D
 
 import torch_rknn
@@ -41,6 +44,24 @@ def test_packed_model_runs_on_the_kernels(name):
     assert sum(on_kernels) >= 0.95 * sum(sizes.values())
     # Without int8's noise, a slip in the structure has nowhere to hide.
     assert error(run(packed_copy(tiny_model(name), "fp16"), name), expected) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["t5", "siglip2_vision_model", "mamba", "mobilebert", "wavlm", "rwkv"])
+def test_code_that_reads_four_bit_weights_matches_their_float_values(name):
+    model, reference = packed_copy(tiny_model(name), "w4a16"), tiny_model(name)
+    for key, parameter in reference.named_parameters():
+        parameter.detach().copy_(operator.attrgetter(key)(model))
+    assert error(run(model, name), run(reference, name)) < 2e-3
+
+
+def test_layoutlmv2_indexes_the_weights_of_its_position_layers():
+    """The encoder alone, as the whole model needs detectron2."""
+    original = LayoutLMv2Encoder(LayoutLMv2Config(**TOWER)).eval()
+    inputs = {"bbox": torch.randint(1000, (2, 12, 4)), "position_ids": torch.arange(12).expand(2, 12)}
+    inputs |= {"hidden_states": torch.randn(2, 12, 64), "attention_mask": torch.zeros(2, 1, 1, 12)}
+    model = packed_copy(original, "fp16")
+    assert not torch_rknn.report(model).left
+    assert error(model(**inputs)[0], original(**inputs)[0]) < 1e-3
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -14,6 +14,7 @@ import torch_rknn
 from torch_rknn.packing import unpack_weight
 
 MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
+FIXED_POINT_ERROR = 4 / (127 * 254)  # one step of a w8a16 row whose largest value is 4 standard deviations
 
 
 def test_metadata_and_views_unpack_nothing():
@@ -46,7 +47,7 @@ def test_metadata_and_views_unpack_nothing():
         lambda w: w.detach().cpu().numpy().copy(),
         lambda w: copy.deepcopy(w),
         lambda w: torch.ones(2, 24) @ w,
-        lambda w: F.conv1d(torch.ones(1, 64, 3), w.unsqueeze(-1)),
+        lambda w: F.conv1d(torch.ones(1, 32, 3), w.view(24, 32, 2)),
         lambda w: F.embedding(torch.tensor([[1, 2]]), w),
     ],
 )
@@ -69,6 +70,8 @@ def test_reads_act_as_on_a_real_tensor(read, mode):
         lambda w, x: w @ x.mT,
         lambda w, x: torch.addmm(torch.ones(3, 24), x[0], w.T),
         lambda w, x: torch.einsum("btk,nk->btn", x, w),
+        lambda w, x: F.conv1d(x.mT, w.unsqueeze(-1)),
+        lambda w, x: F.conv1d(x.view(2, 16, 12), w.view(24, 4, 16).mT, torch.ones(24), 2, 1, 3),
     ],
 )
 def test_products_run_on_the_kernels(product, mode):
@@ -76,7 +79,7 @@ def test_products_run_on_the_kernels(product, mode):
     with mode(), KernelCalls() as calls:
         output = product(layer.weight, x)
     assert calls.multiplied and not calls.unpacked
-    assert error(output, product(unpack_weight(layer.packed), x)) < 1e-5
+    assert error(output, product(unpack_weight(layer.packed), x)) < FIXED_POINT_ERROR
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -117,6 +120,7 @@ def test_a_write_takes_effect(write, mode):
         "layer.weight = torch.ones(24, 64, dtype=torch.int8)",
         "layer.weight = None",
         "layer.weight[0, 0] = torch.nan",
+        "layer.weight.div_(0)",
         "layer.weight.t_()",
         "layer.weight.numpy()[0] = 0",
     ],
@@ -135,6 +139,16 @@ def test_a_write_smaller_than_a_step_is_not_rounded_away():
     change *= 0.02 * before.std()
     layer.weight.add_(change)
     assert 0.9 < ((layer.weight - before) * change).sum() / change.square().sum() < 1.1
+
+
+@pytest.mark.parametrize("scheme", ["w4a8", "fp16"])
+def test_scaling_a_weight_does_not_round_it_again(scheme):
+    layer, x = packed_linear(40, 24, scheme), torch.randn(3, 40)
+    before = layer(x)
+    assert torch.equal(layer.weight.div_(-4) * 1, unpack_weight(layer.packed))
+    assert torch.equal(layer(x), before / -4)
+    layer.weight.data *= -4
+    assert torch.equal(layer(x), before)
 
 
 def test_a_write_reaches_both_sides_of_a_tie():

@@ -42,7 +42,6 @@ def pack_weight(
     *,
     statistics: Statistics | None = None,
     seed: int = 0,
-    shared_with_embedding: bool = False,
 ) -> Tensor:
     """Packs `weight`, of any strides, without copying it.
 
@@ -75,6 +74,13 @@ def repack_weight(blob: Tensor, weight: Tensor, seed: int) -> Tensor:
         return _pack(weight, scheme)
     input_scales = blob.numpy()[_HEADER_BYTES:][: 4 * balance.padded(k)].view(np.float32)
     return _pack(weight, scheme, balance.with_signs(np.abs(input_scales), seed))
+
+
+def channel_scales(blob: Tensor) -> Tensor:
+    """The factor of each row of the weight, as a view of `blob`."""
+    n, k, scheme = read_header(blob)
+    input_scales = 0 if scheme.encoding is Encoding.FLOAT16 else balance.padded(k)
+    return blob[_HEADER_BYTES + 4 * input_scales :][: 4 * n].view(torch.float32)
 
 
 def unpack_weight(blob: Tensor, dtype: torch.dtype = torch.float32, rows: Tensor | None = None) -> Tensor:

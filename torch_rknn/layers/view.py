@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 from torch_rknn.layers import operators
 from torch_rknn.layers.form import Form
+from torch_rknn.packing import channel_scales
 
 aten = torch.ops.aten
 _COMPARED_ROWS = 1024
@@ -168,6 +169,8 @@ def _write(func: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list
     blob, form = written[0].blob, written[0].form
     if len(written) > 1 or torch.Tag.inplace_view in func.tags:
         raise RuntimeError(f"{form.name} is packed, and does not support {func}")
+    if func in (aten.mul_.Tensor, aten.div_.Tensor) and _rescale(func, *args):
+        return written[0]
     whole = PackedWeight.of(blob, form).unpack()
     target = whole.as_strided(written[0].shape, written[0].stride(), written[0].storage_offset())
     args, kwargs = pytree.tree_map_only(
@@ -177,6 +180,19 @@ def _write(func: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list
     if not blob.is_meta:
         form.store(blob, form.repack(blob, whole))
     return pytree.tree_map(lambda value: written[0] if value is target else value, result)
+
+
+def _rescale(func: Any, view: PackedWeight, factor: Any) -> bool:
+    """Scales a whole parameter with no second rounding. RWKV does so on each change of mode."""
+    form = view.form
+    if isinstance(factor, Tensor) or view.is_meta or not view.is_same(PackedWeight.of(view.blob, form)):
+        return False
+    blob = view.blob.detach().clone()
+    scales = [func(channel_scales(form.matrix(blob, index)), factor) for index in range(form.count)]
+    if not torch.cat(scales).isfinite().all():
+        return False
+    form.store(view.blob, blob)
+    return True
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -226,6 +242,19 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor | None:
     return torch.stack(outputs) if outputs else None
 
 
+def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
+    """A Linear's weight that slides along a sequence, as in a time-delay layer."""
+    stride, padding, dilation, transposed, _, groups = options
+    if not isinstance(weight, PackedWeight) or weight.dim() != 3 or transposed or groups != 1:
+        return None
+    if not weight.mT.is_contiguous():
+        return None
+    span = dilation[0] * (weight.shape[2] - 1) + 1
+    windows = torch.constant_pad_nd(input, [padding[0]] * 2).unfold(2, span, stride[0])[..., :: dilation[0]]
+    output = _linear(windows.permute(0, 2, 3, 1).flatten(2), weight.mT.flatten(1), bias)
+    return None if output is None else output.mT.contiguous()
+
+
 def _embedding(table: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor | None:
     if not (isinstance(table, PackedWeight) and table._is_channels() and table.form.count == 1):
         return None
@@ -250,6 +279,7 @@ _PACKED_OPS: dict[Any, Callable[..., Any]] = {
     aten.mm.default: _mm,
     aten.addmm.default: _addmm,
     aten.bmm.default: _bmm,
+    aten.convolution.default: _convolution,
     aten.embedding.default: _embedding,
     aten.index_select.default: _index_select,
     aten.equal.default: _equal,
