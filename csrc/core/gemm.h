@@ -1,5 +1,4 @@
-// One product, out[m, n] = epilogue(prologue(input)[m, k] x weights[n, k]), as both engines take
-// it.
+// One product, out[m, n] = epilogue(prologue(input)[m, k] x weights[n, k]), for either engine.
 #pragma once
 
 #include <cstdint>
@@ -72,6 +71,13 @@ struct Gemm {
 
   // Otherwise the sums are fp32. An integer product has integer weights and k <= kMaxIntegerK.
   bool is_integer() const { return prologue.quantize || !is_float(input.dtype); }
+
+  // A rotated row has no outliers, so 16 bits of fixed point hold it better than fp16 does. Its two
+  // int8 digits make exact products, which are up to twice as fast as one in fp32.
+  bool takes_digits() const {
+    return !is_integer() && prologue.rotation && weights.encoding != Encoding::kFloat16 &&
+           weights.k <= kMaxIntegerK && !groups.scales && !epilogue.zero_points;
+  }
 };
 
 // The product that a packed Linear stands for, with no bias yet.

@@ -39,17 +39,24 @@ Block locate(const Weights& weights, int64_t column, int64_t depth) {
   }
   const Tiling& tiling = weights.tiling;
   const int64_t offset = weights.native_offset_bytes(column, depth);
-  Block block = even_block(weights.data + offset, weights.bytes_of(tiling.k),
-                           weights.bytes_of(tiling.n * kGroupK),
-                           weights.bytes_of(tiling.k == 16 ? tiling.n * 16 : 16));
-  for (int i = tiling.n / 8; i < kBlockN / 8; ++i) {
-    block.octets[i] = weights.native_offset_bytes(column + 8 * i, depth) - offset;
-  }
-  return block;
+  const int64_t channel = weights.bytes_of(tiling.k);
+  const auto octet = [&](int first) {
+    return first < tiling.n ? first * channel
+                            : weights.native_offset_bytes(column + first, depth) - offset;
+  };
+  // In one piece: a copy of a block that was just patched would stall on its stores.
+  return {weights.data + offset,
+          nullptr,
+          channel,
+          weights.bytes_of(tiling.n * kGroupK),
+          weights.bytes_of(tiling.k == 16 ? tiling.n * 16 : 16),
+          {0, octet(8), octet(16), octet(24)}};
 }
 
 Block readable(const Kernels& kernels, const Weights& weights, int64_t column, int64_t depth,
                int64_t groups, Scratch& spare) {
+  if (weights.is_packed() && weights.encoding != Encoding::kInt4)
+    return locate(weights, column, depth);
   const Block block = locate(weights, column, depth);
   const int64_t length = groups * kGroupK;
   if (weights.encoding == Encoding::kInt4) {
@@ -59,7 +66,7 @@ Block readable(const Kernels& kernels, const Weights& weights, int64_t column, i
   }
   const int64_t channels = std::min<int64_t>(kBlockN, weights.n - column);
   const int64_t present = std::min(length, weights.k - depth);
-  if (weights.is_packed() || (channels == kBlockN && present == length)) return block;
+  if (channels == kBlockN && present == length) return block;
 
   const int64_t channel_bytes = weights.bytes_of(length);
   uint8_t* padded = spare.get<uint8_t>(kBlockN * channel_bytes);

@@ -19,15 +19,7 @@ const Reader* reader_for(const Arithmetic& arithmetic, const Weights& weights) {
   return weights.encoding == Encoding::kFloat16 ? &arithmetic.float16 : &arithmetic.int8;
 }
 
-// A rotated row has no outliers, so 16 bits of fixed point hold it better than the NPU's fp16 does.
-// That makes two integer products, which are exact, and up to twice as fast as one in fp32.
-int64_t digits_of(const Gemm& gemm) {
-  const bool float_by_integer = !gemm.is_integer() && gemm.weights.encoding != Encoding::kFloat16;
-  const bool per_channel = !gemm.groups.scales && !gemm.epilogue.zero_points;
-  return float_by_integer && per_channel && gemm.prologue.rotation && gemm.weights.k <= kMaxIntegerK
-             ? kDigits
-             : 1;
-}
+int64_t digits_of(const Gemm& gemm) { return gemm.takes_digits() ? kDigits : 1; }
 
 }  // namespace
 

@@ -51,7 +51,7 @@ class Chooser {
   using Kind = std::tuple<const Type*, bool, Encoding, bool, bool>;
   static Kind kind_of(const Gemm& gemm, const Route& route) {
     return {route.type, route.in_place, gemm.weights.encoding, gemm.is_integer(),
-            takes_digits(gemm)};
+            gemm.takes_digits()};
   }
 
   std::map<Kind, Corrections> corrections_;

@@ -19,18 +19,13 @@ constexpr int64_t kOverlapRingBytes = 512 << 10;
 
 }  // namespace
 
-bool takes_digits(const Gemm& gemm) {
-  return !gemm.is_integer() && gemm.weights.encoding != Encoding::kFloat16 && !gemm.groups.scales &&
-         !gemm.epilogue.zero_points && gemm.prologue.rotation && gemm.weights.k <= kMaxIntegerK;
-}
-
 int64_t rows_per_row(const Type& type, const Gemm& gemm) {
   return type.integer && !gemm.is_integer() ? cpu::kDigits : 1;
 }
 
 bool can_serve(const Type& type, const Gemm& gemm) {
   const Encoding source = gemm.weights.encoding;
-  if (type.integer != gemm.is_integer()) return &type == &kInt8Type && takes_digits(gemm);
+  if (type.integer != gemm.is_integer()) return &type == &kInt8Type && gemm.takes_digits();
   if (type.b == Encoding::kInt4) return source == Encoding::kInt4;
   return type.b == Encoding::kFloat16 || source != Encoding::kFloat16;
 }

@@ -31,9 +31,6 @@ inline constexpr Type kTypes[] = {{11, "int8 x int4", true, Encoding::kInt4},
                                   {1, "fp16 x fp16", false, Encoding::kFloat16}};
 inline constexpr const Type& kInt8Type = kTypes[3];  // every chip has it
 
-// Whether each float row of the product can be written as int8 digits, as the CPU engine does.
-bool takes_digits(const Gemm& gemm);
-
 // How many rows of A the type needs for each row of the product.
 int64_t rows_per_row(const Type& type, const Gemm& gemm);
 

@@ -80,7 +80,7 @@ def _against_peers(schemes: Sequence[str], options: Options) -> Iterator[Result]
             forms = [form for peer in _PEERS[scheme] for form in peer.forms if form not in absent]
             contenders: dict[object, Contender] = {form: c for form in forms if (c := form(weight))}
             contenders["ours"] = peers.ours(weight, scheme)
-            limits = [dram_limit(), arithmetic_limit(find_scheme(scheme).float_activations)]
+            limits = [dram_limit(), arithmetic_limit(scheme == "fp16")]
             for m in options.rows or ((1, 8, 128) if options.quick else (1, 8, 128, 512)):
                 seconds = _race_layers(contenders, limits, torch.randn(m, k), weight, options.quick)
                 for limit in limits:
@@ -127,7 +127,8 @@ def _comparisons(
     for peer in _PEERS[scheme]:
         if times := [seconds[form] for form in peer.forms if form in seconds]:
             yield compare(peer.name, peer_seconds=min(times), target=peer.targets.get(m))
-    needs = (ours.weight_bytes if m <= _FEW_ROWS else 0, operations)
+    digits = 2 if scheme.endswith("a16") else 1  # each is an int8 product
+    needs = (ours.weight_bytes if m <= _FEW_ROWS else 0, digits * operations)
     floors = [seconds[limit] * need / limit.amount for limit, need in zip(limits, needs, strict=True)]
     yield compare("hardware limit", peer_seconds=max(floors))
 
