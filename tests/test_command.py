@@ -12,7 +12,7 @@ import pytest
 import torch
 from chat_model import CONTEXT, continuation, load_packed, save_chat_model
 from command_line import error_of, json_of, torch_rknn_command
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, T5Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, T5Config
 
 TEXT = "A board on the desk hums along.\nIt answers slowly, but it answers.\n" * 3
 EAGER = ("--no-compile", "-n", 12)
@@ -64,7 +64,7 @@ def test_generate_builds_the_prompt(folder, says, arguments, piped, prompt):
 
 
 def test_chat_remembers_until_cleared_and_survives_a_refused_turn(folder, says):
-    typed = f"Hi\n{'x' * CONTEXT}\nMore\n/clear\nMore\n"
+    typed = f"Hi\n{'x' * CONTEXT}\nMore\n/clear\nMore\n/exit\nUnheard\n"
     status, out, err = torch_rknn_command("generate", folder, *EAGER, typed=typed)
     first = says("u:Hi<end>a:")
     second, alone = says(f"u:Hi<end>a:{first}<end>u:More<end>a:"), says("u:More<end>a:")
@@ -91,11 +91,15 @@ def test_sampling_follows_the_model_and_the_seed(folder, says, tmp_path):
     texts = [json_of("generate", copy, "Hi", "--seed", seed, *EAGER)["text"] for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
     assert json_of("generate", copy, "Hi", "--temperature", 0, *EAGER)["text"] == says("u:Hi<end>a:")
+    assert json_of("generate", folder, "Hi", "--top-k", 40, "--seed", 1, *EAGER)["text"] != says(
+        "u:Hi<end>a:"
+    )
 
 
 def test_a_converted_folder_is_whole_and_generates(folder, packed):
     expected = continuation(load_packed(folder, "w4a8"), folder, "u:Hi<end>a:", 12)
     assert json_of("generate", packed, "Hi", *EAGER)["text"] == expected
+    assert len({file.stat().st_mode for file in packed.iterdir()}) == 1
 
 
 @pytest.mark.parametrize("feedback", [False, True])
@@ -199,7 +203,24 @@ def test_bad_requests_get_one_line(folder, packed, text_file, tmp_path):
     ]:
         assert cause in error_of(*arguments), arguments
     assert "not UTF-8" in error_of("generate", folder, piped=b"caf\xe9")
+    assert "not UTF-8" in error_of("generate", folder, piped="Hi".encode("utf-16-le"))
+    assert "not UTF-8" in error_of("generate", folder, os.fsdecode(b"caf\xe9"))
+    assert "far longer" in error_of("generate", folder, piped=b"word " * 100_000)
     assert not out.exists()
+
+
+def test_a_mistyped_folder_is_named(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert "there is no folder my model here" in error_of("generate", "my model", "Hi")  # no hub name either
+
+
+def test_convert_refuses_to_save_random_or_unpacked_weights(folder, tmp_path):
+    deeper = shutil.copytree(folder, tmp_path / "deeper")
+    AutoConfig.from_pretrained(folder, num_hidden_layers=5).save_pretrained(deeper)
+    for arguments, cause in [([deeper], "lacks 9 of its weights"), ([folder, "--exclude=*"], "nothing in")]:
+        status, _, err = torch_rknn_command("convert", *arguments, tmp_path / "out", "--no-calibrate")
+        assert status == 1 and cause in err
+    assert list(tmp_path.iterdir()) == [deeper]
 
 
 def test_traceback_option_lets_the_error_through(tmp_path):

@@ -47,7 +47,7 @@ def bench(
     chart: Annotated[Path | None, Option(dir_okay=False, help="Draw a chart to this .svg or .png.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time operators and whole models beside the peers that are installed."""
+    """Time operators and models beside the installed peers."""
     selection = select(suites or [])
     shapes = [_shape(each) for each in shape or ()]
     schemes = [find_scheme(name).name for name in scheme or ()]

@@ -1,11 +1,6 @@
 """`torch-rknn convert`."""
 
-import os
-import signal
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,52 +8,8 @@ from typer import Argument, Option
 
 import torch_rknn
 from torch_rknn.cli import models
+from torch_rknn.cli.new_folder import new_folder
 from torch_rknn.cli.output import AsJson, note, print_json
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    """Lets `kill` and a closed terminal run clean-ups, as Ctrl-C does. nohup still ignores a hang-up."""
-    fatal = [
-        number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL
-    ]
-    for number in fatal:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
-
-
-@contextmanager
-def _new_folder(path: Path) -> Iterator[Path]:
-    """Yields a hidden folder, which becomes `path` once it is whole and on the disk."""
-    target = path.resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise FileExistsError(f"{path} already exists: name a new folder, or remove that one")
-    if target == Path.cwd() or target.is_mount():
-        raise ValueError(f"{path} cannot be replaced in one step: name a new folder inside it")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        _unwinding_on_signals(),
-        tempfile.TemporaryDirectory(".partial", ".torch-rknn-", target.parent) as work,
-    ):
-        folder = Path(work, "model")
-        folder.mkdir()
-        yield folder
-        for written in [*folder.rglob("*"), folder]:
-            _flush(written)
-        folder.rename(target)  # fails if something has filled `target` meanwhile
-        _flush(target.parent)
 
 
 def _preprocessor(source: models.Source) -> Any:
@@ -87,26 +38,30 @@ def convert(
     threads: models.Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Pack and calibrate a float model, and save it with its tokenizer."""
+    """Pack and calibrate a model, and save it with its tokenizer."""
     if not calibrate and (text or error_feedback):
         raise ValueError("--text and --error-feedback are for calibration, which --no-calibrate turns off")
     models.set_up_cores(threads)
-    with _new_folder(out) as folder:
-        source = models.Source(name)
-        source.require_float()
-        preprocessor = _preprocessor(source)
-        calibration = source.samples(text, tokens) if text else calibrate
+    source = models.Source(name)
+    source.require_float()
+    preprocessor = _preprocessor(source)
+    calibration = source.samples(text, tokens) if text else calibrate
+    with new_folder(out) as folder:
         model = source.load_packed(
             scheme, calibration=calibration, error_feedback=error_feedback, exclude=exclude
         )
+        report = torch_rknn.report(model)
+        if not report.packed:
+            raise ValueError(f"nothing in {name} was packed, so {out} was not written")
         try:
             model.save_pretrained(folder)
             preprocessor.save_pretrained(folder)
         except Exception as error:  # safetensors and tokenizers raise types of their own
             raise OSError(f"could not write {out}, and left nothing of it: {error}") from error
+        for file in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+            shutil.copymode(folder / "config.json", file)
         size = sum(file.stat().st_size for file in folder.rglob("*"))
 
-    report = torch_rknn.report(model)
     if as_json:
         left = {entry.names[0]: entry.reason for entry in report.left}
         print_json({"folder": str(out), "bytes": size, "packed_weights": len(report.packed), "left": left})

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
+from tqdm import tqdm
 from typer import Option
 
 import torch_rknn
@@ -23,7 +24,7 @@ def evaluate(
     threads: models.Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure what packing costs: KL, top-1 agreement, perplexity and the worst layers."""
+    """Measure what packing costs, against the float model."""
     models.set_up_cores(threads)
     source = models.Source(name)
     source.require_causal()
@@ -37,7 +38,14 @@ def evaluate(
         )
     samples = source.samples(text, tokens)
     packed = source.load_packed(scheme, calibration=calibrate)
-    accuracy = torch_rknn.compare(reference.load(), packed, samples)
+    floats = reference.load()
+    with tqdm(desc="Scoring", total=len(samples), unit="run", disable=None, leave=False) as bar:
+
+        def count_run(*_: object) -> None:
+            bar.update()
+
+        packed.register_forward_hook(count_run)
+        accuracy = torch_rknn.compare(floats, packed, samples)
     scored = sum(sample["input_ids"].numel() for sample in samples)
     if as_json:
         print_json({"tokens": scored, **asdict(accuracy)})

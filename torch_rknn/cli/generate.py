@@ -7,62 +7,19 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from torch_rknn.cli import models
+from torch_rknn.cli.conversation import Conversation
 from torch_rknn.cli.output import AsJson, note, print_json
-
-Message = dict[str, str]
-
-
-class _Conversation:
-    """Turns text into tokens and back, and keeps what has been said within the model's context."""
-
-    def __init__(self, source: models.Source, system: str | None, raw: bool) -> None:
-        self.tokenizer = source.tokenizer()
-        self._context = source.context
-        self._is_chat = bool(self.tokenizer.chat_template) and not raw
-        if system and not self._is_chat:
-            raise ValueError("--system needs a model with a chat template, and no --raw")
-        self._opening = [{"role": "system", "content": system}] if system else []
-        self._turns: list[Message] = []
-
-    def prompt(self, text: str, max_new_tokens: int) -> tuple[list[int], int]:
-        """The tokens that ask `text`, and how many may follow them."""
-        tokens = self._encode([], text)
-        if len(tokens) >= self._context:
-            raise ValueError(
-                f"the prompt has {len(tokens)} tokens, and the model's context holds {self._context}"
-            )
-        while self._turns:
-            longer = self._encode(self._turns, text)
-            if len(longer) + min(max_new_tokens, self._context // 4) <= self._context:
-                tokens = longer
-                break
-            del self._turns[:2]
-            note("The context is full: forgetting the oldest exchange.")
-        return tokens, min(max_new_tokens, self._context - len(tokens))
-
-    def _encode(self, turns: list[Message], text: str) -> list[int]:
-        if not self._is_chat:
-            return self.tokenizer(text, verbose=False)["input_ids"]
-        messages = [*self._opening, *turns, {"role": "user", "content": text}]
-        rendered = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        return self.tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"]
-
-    def remember(self, text: str, answer: str) -> None:
-        if self._is_chat:
-            self._turns += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
-
-    def clear(self) -> None:
-        self._turns.clear()
+from torch_rknn.cli.text import CHARACTERS_PER_TOKEN, read_text
+from torch_rknn.sampling import Sampling
 
 
 class _Speaker:
     """Runs the model, and shows its answers as they come."""
 
     def __init__(self, model: Any, tokenizer: Any, compile: bool, as_json: bool, **sampling: Any) -> None:
-        from torch_rknn.generation import Generator, Sampling
+        from torch_rknn.generation import Generator
 
-        given = {name: value for name, value in sampling.items() if value is not None}
-        self._sampling = Sampling(**(_model_sampling(model.generation_config) | given))
+        self._sampling = _sampling(model.generation_config, sampling)
         self._generator = Generator(model, compile=compile)
         self._tokenizer, self._as_json = tokenizer, as_json
         ends = model.generation_config.eos_token_id
@@ -112,24 +69,28 @@ class _Speaker:
         note(f"[{'; '.join(parts)}]")
 
 
-def _model_sampling(config: Any) -> dict[str, Any]:
-    if not config.do_sample:
-        return {}
+def _sampling(config: Any, given: dict[str, Any]) -> Sampling:
+    """The user's settings over the model's. To set a top-k or top-p is to ask for sampling."""
+    if not (config.do_sample or given.keys() - {"seed"}):
+        return Sampling()
     defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' own
-    return defaults | {name: value for name in defaults if (value := getattr(config, name)) is not None}
+    own = {name: value for name in defaults if (value := getattr(config, name)) is not None}
+    return Sampling(**(defaults | own | given))
 
 
-def _chat(conversation: _Conversation, speaker: _Speaker, max_new_tokens: int) -> None:
+def _chat(conversation: Conversation, speaker: _Speaker, max_new_tokens: int) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 
-    note("Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.")
+    note("Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves.")
     while True:
         try:
             text = input("> ").strip()
         except EOFError:
             return note("")
         try:
+            if text == "/exit":
+                return
             if text == "/clear":
                 conversation.clear()
             elif text:
@@ -140,15 +101,15 @@ def _chat(conversation: _Conversation, speaker: _Speaker, max_new_tokens: int) -
             note(f"error: {error}")
 
 
-def _request(prompt: str | None) -> str | None:
+def _request(prompt: str | None, context: int) -> str | None:
     """The argument, followed by what is piped in. None asks for a chat."""
     if sys.stdin.isatty() and prompt is None:
         return None
-    try:
-        piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig").rstrip("\r\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"standard input is not UTF-8 text ({error.reason})") from None
-    text = "\n\n".join(filter(None, [prompt, piped.replace("\r\n", "\n")]))
+    most = context * CHARACTERS_PER_TOKEN
+    piped = "" if sys.stdin.isatty() else read_text(sys.stdin.buffer, "standard input", most)
+    if len(piped) == most:
+        raise ValueError(f"standard input is far longer than the model's context of {context} tokens")
+    text = "\n\n".join(filter(None, [prompt, piped.rstrip("\n")]))
     if not text.strip():
         raise ValueError("expected a prompt, as an argument or on standard input, but it is empty")
     return text
@@ -171,14 +132,16 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Stream an answer from a language model, or chat with it."""
-    text = _request(prompt)
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    Sampling(**sampling)  # refuses a bad value before the model loads
     models.set_up_cores(threads)
     source = models.Source(name)
     source.require_causal()
-    conversation = _Conversation(source, system, raw)
+    conversation = Conversation(source, system, raw)
+    text = _request(prompt, source.context)
     request = None if text is None else conversation.prompt(text, max_new_tokens)
     model = source.load_packed(scheme, calibration=calibrate)
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     speaker = _Speaker(model, conversation.tokenizer, compile, as_json, **sampling)
     if request:
         speaker.answer(*request)

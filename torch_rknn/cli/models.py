@@ -9,20 +9,26 @@ from typer import Argument, Option
 
 import torch_rknn
 from torch_rknn import npu
+from torch_rknn.cli.text import CHARACTERS_PER_TOKEN, read_text
 from torch_rknn.cores import big_cores, use_big_cores
 from torch_rknn.samples import text_samples
-from torch_rknn.schemes import SCHEMES
+from torch_rknn.schemes import SCHEMES, find_scheme
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub name, or a folder.")]
 SchemeName = Annotated[
     str | None,
-    Option("--scheme", "-s", help=f"How to pack a float model: {', '.join(SCHEMES)}. Default: w8a8."),
+    Option(
+        "--scheme",
+        "-s",
+        callback=lambda name: name and find_scheme(name).name,
+        help=f"How to pack a float model: {', '.join(SCHEMES)}. Default: w8a8.",
+    ),
 ]
 Calibrate = Annotated[bool, Option(help="Calibrate a float model while packing it: slower, and more exact.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="CPU threads. Default: one for each big core.")]
 
 _SAMPLE_TOKENS = 512
-_MOST_CHARACTERS_IN_A_TOKEN = 32  # on average
+_UNBOUNDED_CONTEXT = 1 << 20  # for recurrent models, which state none
 
 
 def set_up_cores(threads: int | None) -> None:
@@ -42,14 +48,22 @@ class Source:
 
     def __init__(self, name: str) -> None:
         path = Path(name)
-        if (path.exists() or name.startswith((".", "/"))) and not (path / "config.json").is_file():
-            raise ValueError(f"expected a model folder with a config.json, but {name} {_describe(path)}")
+        is_local = path.exists() or name.startswith((".", "/", "~"))
+        if is_local and not (path / "config.json").is_file():
+            raise ValueError(f"expected a model folder with a config.json, but {path} {_describe(path)}")
         import transformers
 
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         self.name = name
-        self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        try:
+            self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        except OSError as error:
+            if is_local:
+                raise
+            raise OSError(
+                f"there is no folder {name} here, and the hub gave no such model: {error}"
+            ) from error
         architecture = (self.config.architectures or [""])[0]
         self._class = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
         quantization = getattr(self.config, "quantization_config", None) or {}
@@ -61,7 +75,7 @@ class Source:
     def context(self) -> int:
         """The most tokens that the model can attend to."""
         positions = getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", None)
-        return positions if positions and positions > 1 else sys.maxsize
+        return positions if positions and positions > 1 else _UNBOUNDED_CONTEXT
 
     def require_causal(self) -> None:
         generates = not hasattr(self._class, "can_generate") or self._class.can_generate()
@@ -75,26 +89,28 @@ class Source:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        except ValueError as error:
+            raise ValueError(f"could not load the tokenizer of {self.name}: {error}") from error
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
             raise ValueError(f"{self.name} has no tokenizer files")
         return tokenizer
 
     def samples(self, path: Path, tokens: int) -> list[dict[str, torch.Tensor]]:
         """The first `tokens` tokens of a text file, in runs that fit the model."""
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                text = file.read(tokens * _MOST_CHARACTERS_IN_A_TOKEN)
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text ({error.reason}): save it as UTF-8") from None
-        if "\0" in text:
-            raise ValueError(f"{path} is not UTF-8 text (it holds NUL bytes): save it as UTF-8")
+        text = read_text(path.open("rb"), str(path), tokens * CHARACTERS_PER_TOKEN)
         (whole,) = text_samples(self.tokenizer(), text, 1, tokens)
         return [{"input_ids": run} for run in whole["input_ids"].split(min(_SAMPLE_TOKENS, self.context), 1)]
 
     def load(self, **options: Any) -> Any:
         """The checkpoint as it is. Activations are fp32, as these CPUs have no bf16 arithmetic."""
-        return self._class.from_pretrained(self.name, dtype=torch.float32, **options)
+        model, found = self._class.from_pretrained(
+            self.name, dtype=torch.float32, output_loading_info=True, **options
+        )
+        if missing := sorted(found["missing_keys"]):  # transformers has filled them with random numbers
+            raise ValueError(f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}")
+        return model
 
     def load_packed(self, scheme: str | None, **packing: Any) -> Any:
         if not self.scheme:
