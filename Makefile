@@ -4,7 +4,7 @@ PYTHON := $(VENV)/bin/python
 TORCH_INDEX ?=
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: build demo test bench lint format
+.PHONY: build demo test test-board bench lint format
 
 $(VENV)/ready:
 	python3 -m venv $(VENV)
@@ -21,6 +21,10 @@ demo: build
 
 test: build
 	$(PYTHON) -m pytest -q
+
+# The NPU's tests on real hardware.
+test-board: build
+	$(PYTHON) -m pytest -q --npu=board
 
 # For example: make bench BENCH="linear --quick --scheme w4a8"
 bench: build

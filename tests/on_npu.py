@@ -14,11 +14,25 @@ import standin
 import torch_rknn
 from torch_rknn import npu
 
-NPU_TESTS = Path(__file__).with_name("npu")
+TESTS = Path(__file__).parent
+NPU_TESTS = TESTS / "npu"
+# With no files named, --npu runs these and NPU_TESTS.
+SUITES = [TESTS / f"test_{name}.py" for name in ("matmul", "qmatmul", "linear")]
 # The only products that have no route.
 CPU_REASONS = ("the product is empty", "scales that change along K", "weights hold an infinity or NaN")
 
+DRIVER = {"sys/class/drm/renderD129/device/uevent": "DRIVER=RKNPU\n"}
+NODE = {"dev/dri/renderD129": ""}
+
 target = None
+
+
+def made_up_machine(root, files):
+    """The variables that make a new process see a machine with these files, and detect its chip."""
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True)
+        (root / name).write_text(text)
+    return {"TORCH_RKNN_ROOT": str(root), "TORCH_RKNN_CHIP": "", "TORCH_RKNN_LOCK": str(root / "lock")}
 
 
 def float_input_error():
@@ -42,10 +56,17 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "standin: needs the stand-in, so --npu=board leaves it out")
     if target:
         os.environ.update(TORCH_RKNN_DEVICE="auto", TORCH_RKNN_MIN_ROWS="1")
+        if config.args_source != config.ArgsSource.ARGS:
+            config.args = [str(path) for path in (*SUITES, NPU_TESTS)]
+    if target == "board" and not (diagnosis := npu.diagnose()).cores:
+        raise pytest.UsageError(f"--npu=board needs a working NPU:\n{diagnosis}")
     if uses_standin():
-        lock = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        config.add_cleanup(lock.close)
-        os.environ.update(standin.environment(*target.split(":")), TORCH_RKNN_LOCK=lock.name)
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        chip, *sdk = target.split(":")
+        board = {"proc/device-tree/compatible": f"maker,board\0rockchip,{chip}\0"} | DRIVER | NODE
+        os.environ.update(standin.environment(chip, *sdk, f16_noise=1, limit_n=1))
+        os.environ.update(made_up_machine(Path(folder.name), board))
 
 
 def pytest_ignore_collect(collection_path):
@@ -63,6 +84,7 @@ def pytest_collection_modifyitems(config, items):
     if target:
         config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
         items[:] = filter(is_wanted, items)
+        gc.freeze()  # or each fresh engine would wait for a collection through all of torch
 
 
 @pytest.fixture(autouse=True)

@@ -247,6 +247,7 @@ def test_only_a_backward_pass_raises():
         output.sum().backward()
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("scheme", ["w8a8", "fp16"])
 def test_opcheck(scheme):
     layer = packed_linear(64, 16, scheme, bias=True)

@@ -17,16 +17,11 @@ constexpr int kMostRetries = 18;
 Device::Device(const Chip& chip, const std::string& runtime) : chip_(chip), runtime_(runtime) {}
 
 void Device::start(const Settings& settings) {
-  contexts_refused_ = false;
   const std::lock_guard exclusive(lock_);
   domains_.set_first(settings.first_domain);
   std::vector<int> working;
   std::vector<Fault> faults;
   try {
-    require_descriptors();
-    contexts_refused_ = true;
-    domains_.open(settings.first_domain);
-    contexts_refused_ = false;
     const Layout layout = reported_layout(kInt8Type);
     // Cut-down parts have the same name and fewer cores, and only a run shows it.
     for (int core = 0; core < chip_.cores; ++core) {

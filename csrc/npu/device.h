@@ -23,9 +23,6 @@ class Device {
   void start(const Settings& settings);
   bool is_started() const { return cores_ != nullptr; }
 
-  // Whether the last start failed at its first call, as it does when there is no device.
-  bool contexts_refused() const { return contexts_refused_; }
-
   // Frees all but the resident weights, and forgets what was learnt.
   void stop();
 
@@ -72,7 +69,6 @@ class Device {
   std::optional<Fault> heap_full_;  // until something is released
   int64_t refused_bytes_ = 0;
   int64_t max_rows_ = kMaxRows;
-  bool contexts_refused_ = false;
   bool ran_out_before_ = false;
   uint64_t random_ = 0;
 };

@@ -19,6 +19,7 @@ struct Fault : std::runtime_error {
   std::string cause;
   std::string remedy;
   Kind kind;
+  bool suggests_no_device = false;  // librknnrt answered as it does when it cannot open one
 };
 
 inline constexpr const char* kUpdateRemedy =

@@ -13,6 +13,8 @@ namespace {
 constexpr const char* kInstallRemedy =
     "copy librknnrt.so 2.3.2 or newer from github.com/airockchip/rknn-toolkit2 to /usr/lib, or "
     "name it in TORCH_RKNN_RUNTIME";
+constexpr const char* kRefusalRemedy =
+    "install librknnrt 2.3.2 or newer (on RV1126B, 2.5 or newer)";
 constexpr const char* kMemoryRemedy =
     "free memory, stop other programs that use the NPU, or use a 4-bit scheme";
 
@@ -32,6 +34,17 @@ void check(int status, const char* call) {
   if (status == abi::kSuccess) return;
   throw Fault(failure_of(call, status),
               std::string("look for RKNPU in dmesg, and ") + kUpdateRemedy);
+}
+
+Fault creation_fault(const Type& type, int status) {
+  const bool exhausted = status == abi::kNoMemory || status == abi::kFailure;
+  Fault fault(failure_of(std::string("creating an NPU context for ") + type.name, status),
+              status == abi::kNoMemory       ? kMemoryRemedy
+              : status == abi::kBadParameter ? kRefusalRemedy
+                                             : kUpdateRemedy,
+              exhausted ? Fault::kExhausted : Fault::kLasting);
+  fault.suggests_no_device = status == abi::kFailure || status == abi::kNoDevice;
+  return fault;
 }
 
 }  // namespace
@@ -80,12 +93,7 @@ Context::Context(Runtime& runtime, const Spec& spec)
   const std::unique_lock alone(runtime.lifecycle_);
   const int status =
       runtime.call_.create(&handle_, &info, shapes.size(), shapes.data(), operands_.data());
-  if (status != abi::kSuccess) {
-    const bool exhausted = status == abi::kNoMemory || status == abi::kFailure;
-    throw Fault(failure_of(std::string("creating an NPU context for ") + spec.type->name, status),
-                status == abi::kNoMemory ? kMemoryRemedy : kUpdateRemedy,
-                exhausted ? Fault::kExhausted : Fault::kLasting);
-  }
+  if (status != abi::kSuccess) throw creation_fault(*spec.type, status);
   try {
     check_operands();
     if (spec.core != kAnyCore)

@@ -64,9 +64,9 @@ Device& Session::open() {
   } catch (const Fault& fault) {
     // With rocket no library would help. Otherwise the kernel matters once there is a library.
     const auto kernel = board_.kernel_fault();
-    const bool no_context = device_ && device_->contexts_refused();
-    if (kernel && (no_context || (!device_ && board_.has_rocket)))
-      throw no_context ? Fault(kernel->cause + " (" + fault.cause + ")", kernel->remedy) : *kernel;
+    if (kernel && fault.suggests_no_device)
+      throw Fault(kernel->cause + " (" + fault.cause + ")", kernel->remedy);
+    if (kernel && !device_ && board_.has_rocket) throw *kernel;
     throw;
   }
   has_started_ = true;

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -38,19 +39,26 @@ const Chip* chip_in(const std::string& compatible) {
   return nullptr;
 }
 
-// A new descriptor takes the lowest free number, so that number tells how full the table is.
+// New descriptors take the lowest free numbers, so these tell how full the table is. One would not
+// do: it may fill the only gap, and a context needs several.
+rlim_t next_descriptors_end() {
+  std::array<int, 4> probes{open("/", O_PATH | O_CLOEXEC)};
+  for (size_t i = 1; i < probes.size(); ++i) probes[i] = fcntl(probes[0], F_DUPFD_CLOEXEC, 0);
+  for (const int probe : probes)
+    if (probe >= 0) close(probe);
+  return probes.back() >= 0 ? probes.back() : RLIM_INFINITY;
+}
+
 bool descriptors_below(rlim_t eighths) {
   constexpr rlim_t kWanted = 16384;  // enough for the most contexts that we keep
-  const int probe = open("/", O_PATH | O_CLOEXEC);
-  if (probe >= 0) close(probe);
   rlimit limit;
   getrlimit(RLIMIT_NOFILE, &limit);
-  const rlim_t lowest_free = probe >= 0 ? probe : limit.rlim_cur;
-  if (lowest_free >= limit.rlim_cur / 2 && limit.rlim_cur < std::min(limit.rlim_max, kWanted)) {
+  const rlim_t used = std::min(next_descriptors_end(), limit.rlim_cur);
+  if (used >= limit.rlim_cur / 2 && limit.rlim_cur < std::min(limit.rlim_max, kWanted)) {
     const rlimit raised{std::min(limit.rlim_max, kWanted), limit.rlim_max};
     if (setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
   }
-  return lowest_free < limit.rlim_cur / 8 * eighths;
+  return used < limit.rlim_cur / 8 * eighths;
 }
 
 }  // namespace

@@ -213,6 +213,7 @@ STANDIN_EXPORT int rknn_mem_sync(Handle handle, Mem* mem, int mode) {
   }
   if (mode & 2) memory.invalidate(range);
   counters.syncs.add();
+  counters.syncs_during_runs.add(counters.running > 0);
   counters.synced_bytes.add(range.bytes);
   return kOk;
 }

@@ -11,8 +11,6 @@
 namespace standin {
 namespace {
 
-Number parallel_runs;
-
 void take_the_time_of_a_run(double operations, double b_bytes) {
   const double gops = settings().gops, gbps = settings().gbps;
   const double busy_ns = std::max(gops ? operations / gops : 0, gbps ? b_bytes / gbps : 0);
@@ -108,11 +106,11 @@ int Context::run() {
 
   const DomainUse use(domain);
   const int64_t multiplies = m_ * geometry_.k * geometry_.n;
-  counters.peak_parallel_runs.raise_to(parallel_runs.add());
+  counters.peak_parallel_runs.raise_to(counters.running.add());
   take_the_time_of_a_run(2.0 * multiplies, attrs_.of[kB].bytes);
   const bool free = settings().free_above >= 0 && geometry_.k * geometry_.n > settings().free_above;
   const int status = free ? pretend() : compute();
-  parallel_runs.add(-1);
+  counters.running.add(-1);
 
   counters.runs.add();
   (core_ == 0 ? counters.core0_runs : core_ == 1 ? counters.core1_runs : counters.core2_runs).add();

@@ -63,6 +63,7 @@ class Number {
   X(runs) X(core0_runs) X(core1_runs) X(core2_runs) X(peak_parallel_runs) X(multiplies)            \
   X(types_run) X(domains_run) /* bit sets */                                                       \
   X(domain_switches) X(syncs) X(synced_bytes) X(bound_b_bytes)                                     \
+  X(running) X(syncs_during_runs)                                                                  \
   X(rebound_b_bytes)          /* bound to a context that had a B already */                        \
   X(unsafe_shapes)            /* accepted, but beyond what every report says is safe */            \
   X(injected)                 /* calls that failed on request */                                   \

@@ -1,0 +1,28 @@
+"""A real model says the same on both engines."""
+
+import pytest
+import torch
+from engines import on_cpu, on_npu
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import torch_rknn
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+def test_the_same_tokens_and_logits(scheme):
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    model = torch_rknn.swap_linear(AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32), scheme)
+    chat = [{"role": "user", "content": "What is the capital of France? Describe it."}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    options = {
+        "max_new_tokens": 24,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    expected, actual = (engine(model.generate, **prompt, **options) for engine in (on_cpu, on_npu))
+    assert "Paris" in tokenizer.decode(actual.sequences[0])
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert torch.equal(torch.stack(actual.logits), torch.stack(expected.logits))
