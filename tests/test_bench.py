@@ -1,12 +1,13 @@
 """The harness's arithmetic and fairness. No test here depends on how fast anything is."""
 
 import hashlib
+import json
 import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
-from command_line import error_of, json_of
+from command_line import error_of, json_of, torch_rknn_command
 
 from torch_rknn.bench import Comparison, Figure, race, timing
 from torch_rknn.bench.results import summarize
@@ -88,6 +89,15 @@ def test_a_contender_with_a_wrong_answer_is_not_timed(monkeypatch):
     options = ["--shape", "64x64", "--rows", "32", "--scheme", "w8a16"]
     with pytest.raises(RuntimeError, match="ours is wrong by 100%"):
         json_of("--traceback", "bench", "linear.peers", *options)
+
+
+def test_a_failed_suite_fails_the_run_but_spares_the_others(tmp_path):
+    status, out, err = torch_rknn_command(
+        "bench", "command.convert", "linear.call", "--model", tmp_path, "--json"
+    )
+    failed, spared, *_ = json.loads(out)["suites"].values()
+    assert status == 1 and "config.json" in err.splitlines()[-1]
+    assert "config.json" in failed["skipped"][0]["reason"] and spared["comparisons"]
 
 
 def test_the_memory_probe_reads_every_cache_line(kernel_set):

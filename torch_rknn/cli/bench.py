@@ -9,7 +9,7 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-from torch_rknn.bench import Options, Result, report
+from torch_rknn.bench import Options, Result, Skipped, report
 from torch_rknn.bench.machine import describe_machine
 from torch_rknn.bench.suites import engines_for, run_suite, select, suite_names
 from torch_rknn.cli import models
@@ -67,13 +67,19 @@ def bench(
     machine = describe_machine()
     console.print(", ".join(f"{key} {value}" for key, value in machine.items()))
     results: dict[str, list[Result]] = {}
+    failures = []
     for suite, each in runs:
         title = f"{suite} on {each}" if each else suite
         results[title] = []
         console.print(f"\n{title}", style="bold")
-        for result in run_suite(suite, replace(options, parts=selection[suite]), each):
-            console.print(report.as_line(result), soft_wrap=True)
-            results[title].append(result)
+        try:
+            for result in run_suite(suite, replace(options, parts=selection[suite]), each):
+                console.print(report.as_line(result), soft_wrap=True)
+                results[title].append(result)
+        except Exception as error:  # one model that will not download must not cost an hour of results
+            failures.append(error)
+            results[title].append(Skipped(f"the rest of {title}", f"it failed: {error}"))
+            console.print(report.as_line(results[title][-1]), soft_wrap=True)
         if (table := report.as_table(title, results[title])).rows:
             console.print(table)
 
@@ -82,3 +88,5 @@ def bench(
         print_json(document)
     if chart and not save_chart(document, chart):
         console.print("No chart: nothing was compared with a peer.")
+    if failures:
+        raise failures[0]
