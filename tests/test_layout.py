@@ -95,6 +95,12 @@ def test_native_c(kernel_set, dtype):
             assert_converts(c, native_cells(c, C_CELLS[dtype], C_CELLS[dtype]), "C", chip, dtype)
 
 
+@pytest.mark.parametrize("dtype", [INT8, HALF, torch.float32], ids=str)
+def test_a_transposed_matrix_of_several_patches(kernel_set, dtype):
+    c = operand((700, 333), dtype).T
+    assert_converts(c, native_cells(c, C_CELLS[dtype], C_CELLS[dtype]), "C", "rk3588", dtype)
+
+
 @pytest.mark.parametrize("role", "AB")
 def test_the_even_value_takes_the_low_nibble(role):
     values = torch.tensor([[1, -2]], dtype=INT8)

@@ -15,7 +15,10 @@ bool is_tile_size(int64_t size) {
 
 void check_tiles(const Tiles& tiles, DType dtype, bool one_row_tile) {
   const int64_t columns = std::clamp<int64_t>(tiles.tile_columns, 0, 256);
-  RKNN_CHECK((one_row_tile || is_tile_size(tiles.tile_rows)) && columns % 2 == 0 &&
+  const bool is_b_tile = is_tile_size(tiles.tile_rows) && size_of(dtype) <= 2 &&
+                         tiles.tile_rows * size_of(dtype) >= 16 &&
+                         (columns == 32 || columns * size_of(dtype) == 32);
+  RKNN_CHECK((one_row_tile || is_b_tile) && columns % 2 == 0 &&
                  is_tile_size(tiles.nibbles ? columns / 2 : columns * size_of(dtype)) &&
                  tiles.segment >= 0 && tiles.segment % kSegmentUnit == 0 &&
                  (!tiles.nibbles || dtype == DType::kInt8),
@@ -50,7 +53,7 @@ Tensor to_tiles(Tensor plain, int64_t tile_rows, int64_t tile_columns, int64_t c
   RKNN_CHECK(plain.dim() >= 2 && column_unit > 0 && column_unit <= kSegmentUnit &&
                  column_unit % tile_columns == 0,
              "expected a matrix, and padding to whole tiles");
-  const Matrices matrices(plain);
+  const Matrices matrices(tile_rows ? plain : with_dense_rows(plain, dtype));
   const int64_t rows = matrices.first().rows;
   tiles.rows = tile_rows ? round_up(rows, tile_rows) : rows;
   tiles.tile_rows = tile_rows ? tile_rows : rows;

@@ -24,9 +24,10 @@ class Matrices {
   template <class Body>
   void for_each(Body body) const {
     const int64_t bytes = std::max<int64_t>(first_.rows * first_.columns * first_.element_bytes, 1);
-    parallel_for(count_, ceil_div(1 << 17, bytes), [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) body(index);
-    });
+    parallel_for(count_, even_grain(count_, ceil_div(1 << 17, bytes)),
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t index = begin; index < end; ++index) body(index);
+                 });
   }
 
   // Throws, naming the argument, unless every value is in -8..7.

@@ -14,7 +14,7 @@ constexpr int64_t kWhole = int64_t{1} << 62;  // a group that never ends
 // Calls body(line, column, count) on the pieces of lines that make up `total` values.
 template <class Body>
 void for_each_piece(int64_t total, int64_t line_length, Body body) {
-  parallel_for(total, kTaskValues, [&](int64_t begin, int64_t end) {
+  parallel_for(total, even_grain(total, kTaskValues), [&](int64_t begin, int64_t end) {
     int64_t line = begin / line_length, column = begin % line_length;
     for (int64_t count; begin < end; begin += count, column = 0, ++line) {
       count = std::min(line_length - column, end - begin);

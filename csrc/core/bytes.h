@@ -25,11 +25,15 @@ RKNN_INLINE V load_part(const void* from, int64_t bytes) {
   return value;
 }
 
-// Two values to a byte, the even one low. `to` may be `from`.
+// Two values to a byte, the even one low.
+RKNN_INLINE HalfBytes nibbles_of(Bytes values) {
+  const auto pairs = BytePairs(values);
+  return __builtin_convertvector((pairs & 0x0f) | (pairs >> 4 & 0xf0), HalfBytes);
+}
+
 inline void pack_nibbles(const uint8_t* from, uint8_t* to, int64_t count) {
   for_each_vector(count, [&](int64_t offset, int64_t length) RKNN_INLINE_LAMBDA {
-    const BytePairs pairs = load_part<BytePairs>(from + offset, length);
-    const auto packed = __builtin_convertvector((pairs & 0x0f) | (pairs >> 4 & 0xf0), HalfBytes);
+    const HalfBytes packed = nibbles_of(load_part<Bytes>(from + offset, length));
     std::memcpy(to + offset / 2, &packed, (length + 1) / 2);
   });
 }

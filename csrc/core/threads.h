@@ -49,4 +49,10 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
   });
 }
 
+// A grain that gives each worker one piece, of whole `unit`s. Cores that only move memory slow each
+// other several times over when their pieces interleave.
+inline int64_t even_grain(int64_t count, int64_t unit) {
+  return count <= unit ? unit : ((count - 1) / unit / max_workers() + 1) * unit;
+}
+
 }  // namespace rknn

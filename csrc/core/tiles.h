@@ -37,7 +37,8 @@ struct TileOptions {
   int32_t* row_sums = nullptr;  // to_tiles only: one for each padded row
 };
 
-// These use the thread pool.
+// These use the thread pool. Only a B may be transposed: its tiles have 32 columns and at least 16
+// bytes of rows, or for float16 also 16 columns.
 struct Tiler {
   // Writes all of `to`, with zeros for padding. False if a value does not fit its nibble.
   bool (*to_tiles)(const Plain& from, const Tiles& to, const TileOptions& options);
