@@ -99,11 +99,14 @@ class Build:
         # The linker keeps the first copy of an inline function, so the oldest instruction set goes first.
         for isa, isa_flags in ISA_FLAGS.get(self.arch, {"kPortable": ""}).items():
             extra = f"-DRKNN_ISA={isa} {isa_flags} -fno-schedule-insns"  # that pass spills a full tile
+            if self.sanitizer == "address":  # this check triples the time to compile unrolled vector code
+                extra += " -fno-sanitize-address-use-after-scope"
             core += [compiled(s, extra, f".{isa}") for s in per_isa]
 
         stable_abi = (
             f"-DTORCH_TARGET_VERSION=0x020a000000000000 -isystem {shlex.quote(str(torch_dir / 'include'))}"
         )
+        stable_abi += " -ftree-vectorize"  # for the loops over a product's scales and zero points
         libraries = f"-shared -L{shlex.quote(str(torch_dir / 'lib'))} -ltorch_cpu"
         writer.build(
             "_C.so", "link", [compiled(s, stable_abi) for s in binding] + core, variables={"extra": libraries}

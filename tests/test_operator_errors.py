@@ -59,6 +59,7 @@ FROM_SHAPES = [
     case("only with an integer b", "matmul", h(3), h(3, 5), b_scale=f(5)),
     case("only with a float result", "matmul", i(3), i(3, 5), b_scale=f(5)),
     case("K of at most 131071", "matmul", i(131072), i(131072)),
+    case("K of at most 65793", "qmatmul", u(65794), i(65794)),
     case("K of at most 33025", "qmatmul", u(33026), u(33026)),
     case("ac_layout to be 0", "matmul", h(3), h(3), ac_layout=2),
     case("expected a native A", "matmul", h(2, 32), h(32, 5), ac_layout=1),
@@ -99,6 +100,9 @@ FROM_VALUES = [
     case("b_zero_point from -128 to 127, got 200", "qmatmul", u(3), i(3), b_zero_point=200 * u()),
     case("shift from -31 to 30, got 31", "qmatmul", u(3), i(3), multiplier=i(), shift=31 * i()),
     case("bias from -2147483648", "qmatmul", u(3), i(3), bias=torch.tensor(2**31)),
+    case("scale holds NaN", "qmatmul", u(3), i(3, 9), scale=(7 - torch.arange(9)).sqrt(), out_dtype=INT8),
+    case("one device, got cpu and meta", "matmul", i(3), i(3).to("meta")),
+    case("one device, got cpu and meta", "quantize", f(3), f().to("meta")),
     case("zero_point from -8 to 7", "quantize", f(2), f(), 8 * i(), bits=4),
 ]
 

@@ -28,12 +28,20 @@ def _example(value: Any) -> Any:
     return value
 
 
+def _check_one_device(*arguments: Any) -> None:
+    """One meta tensor sends a real call to the fake, and it must not get uninitialised memory back."""
+    devices = sorted({str(argument.device) for argument in arguments if isinstance(argument, Tensor)})
+    if len(devices) > 1:
+        raise RuntimeError(f"expected every tensor on one device, got {' and '.join(devices)}")
+
+
 def _fake(name: str) -> Callable[[Callable[..., Sizes]], Callable[..., Sizes]]:
     """Makes the fake of an operator from a function that gives the sizes of its result."""
     check = getattr(torch.ops.rknn, f"_check_{name}").default
 
     def register(sizes: Callable[..., Sizes]) -> Callable[..., Sizes]:
         def fake(*args: Any, **options: Any) -> Tensor:
+            _check_one_device(*args, *options.values())
             if name.endswith("matmul"):
                 _equate_unknown_depths(*args, **options)
             with _disable_current_modes():

@@ -31,8 +31,8 @@ Tensor matmul(Tensor a, Tensor b, std::optional<ScalarType> out_dtype, bool tran
                 .a_bits = a_bits,
                 .b_bits = b_bits,
                 .group_size = group_size,
-                .b_zero_point = b_zero_point,
-                .scale = b_scale});
+                .b_zero_point = std::move(b_zero_point),
+                .scale = std::move(b_scale)});
 }
 
 Tensor qmatmul(Tensor a, Tensor b, std::optional<ScalarType> out_dtype, bool trans_b,
@@ -49,13 +49,13 @@ Tensor qmatmul(Tensor a, Tensor b, std::optional<ScalarType> out_dtype, bool tra
                 {},
                 {},
                 {},
-                a_zero_point,
-                b_zero_point,
-                bias,
-                scale,
-                multiplier,
-                shift,
-                out_zero_point,
+                std::move(a_zero_point),
+                std::move(b_zero_point),
+                std::move(bias),
+                std::move(scale),
+                std::move(multiplier),
+                std::move(shift),
+                std::move(out_zero_point),
                 relu,
                 out_min,
                 out_max});

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "binding/matrices.h"
 #include "binding/packed_b.h"
@@ -41,35 +42,36 @@ class Parameters {
     epilogue.scales = scales_.data();
     epilogue.zero_points = zero_points_.data();
     if (problem.b_dtype == DType::kUInt8) {
-      for (int64_t i = 0; i < n_; ++i) signed_zero_points_.push_back(zero_points_.at(i) - 128);
+      signed_zero_points_.assign(n_, -128);
+      add(epilogue.zero_points, 1, signed_zero_points_.data());
       epilogue.zero_points = signed_zero_points_.data();
     }
     if (!request.is_affine) return;
     if (epilogue.zero_points &&
-        std::all_of(epilogue.zero_points, epilogue.zero_points + n_, std::logical_not{})) {
+        !std::accumulate(epilogue.zero_points, epilogue.zero_points + n_, 0, std::bit_or{})) {
       epilogue.zero_points = nullptr;
     }
-    a_zero_point_ = single(request.a_zero_point, "a_zero_point", problem.a_dtype) -
-                    (problem.a_dtype == DType::kUInt8 ? 128 : 0);
+    a_zero_point_ =
+        single_integer(request.a_zero_point, "a_zero_point", range_of(problem.a_dtype)) -
+        (problem.a_dtype == DType::kUInt8 ? 128 : 0);
     read_output_stage(request, problem.out_dtype);
   }
 
   bool needs_column_sums() const { return a_zero_point_ != 0; }
 
-  void write_offsets(const int32_t* column_sums, int32_t* offsets) const {
-    const int32_t *bias = bias_.data(), *zero_points = epilogue.zero_points;
-    for (int64_t i = 0; i < n_; ++i) {
-      const int64_t centred = column_sums[i] - (zero_points ? k_ * zero_points[i] : 0);
-      offsets[i] = int32_t((bias ? bias[i] : 0) - a_zero_point_ * centred);
-    }
+  void add_offsets(const int32_t* column_sums, int32_t* offsets) const {
+    add(bias_.data(), 1, offsets);
+    add(column_sums, -a_zero_point_, offsets);
+    add(epilogue.zero_points, a_zero_point_ * k_, offsets);
   }
 
   Epilogue epilogue;
   GroupScales groups;
 
  private:
-  static int32_t single(const OptionalTensor& tensor, const char* name, DType dtype) {
-    return Values<int32_t>(tensor, 1, name, range_of(dtype)).at(0);
+  // For each column, if there are `terms`. It wraps.
+  void add(const int32_t* terms, uint32_t factor, int32_t* totals) const {
+    for (int64_t i = 0; terms && i < n_; ++i) totals[i] += factor * terms[i];
   }
 
   void read_groups(const Request& request) {
@@ -86,6 +88,9 @@ class Parameters {
   }
 
   void read_output_stage(const Request& request, DType out_dtype) {
+    int nans = 0;
+    for (int64_t i = 0; epilogue.scales && i < n_; ++i) nans |= std::isnan(epilogue.scales[i]);
+    RKNN_CHECK(!nans || is_float(out_dtype), "the scale holds NaN, which no integer stands for");
     bias_ = {request.bias, n_, "bias"};
     multipliers_ = {request.multiplier, n_, "multiplier"};
     shifts_ = {request.shift, n_, "shift", {-31, 30}};
@@ -93,7 +98,8 @@ class Parameters {
     epilogue.offsets = bias_.data();
     epilogue.multipliers = multipliers_.data();
     epilogue.shifts = no_shifts_.empty() ? shifts_.data() : no_shifts_.data();
-    epilogue.out_zero_point = single(request.out_zero_point, "out_zero_point", out_dtype);
+    epilogue.out_zero_point =
+        single_integer(request.out_zero_point, "out_zero_point", range_of(out_dtype));
     epilogue.high = request.out_max.value_or(epilogue.high);
     epilogue.low = request.out_min.value_or(epilogue.low);
     if (request.relu) {
@@ -129,7 +135,7 @@ class RightSide {
     if (!parameters.needs_column_sums()) return;
     offsets_.resize(packed_.size() * problem.n);
     for (size_t i = 0; i < packed_.size(); ++i) {
-      parameters.write_offsets(packed_[i].column_sums, &offsets_[i * problem.n]);
+      parameters.add_offsets(packed_[i].column_sums, &offsets_[i * problem.n]);
     }
   }
 

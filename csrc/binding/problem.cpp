@@ -1,6 +1,7 @@
 #include "binding/problem.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "binding/packed_b.h"
@@ -202,13 +203,15 @@ Problem::Problem(const Tensor& a, const Tensor& b, const Request& request) {
   const Element left = element_of(a.scalar_type(), request.a_bits, "a_bits");
   Element right = element_of(packed ? scalar_type_of(packed->header) : b.scalar_type(),
                              request.b_bits, "b_bits");
-  Shape b_sizes(sizes_of(b).begin(), sizes_of(b).end());
+  Sizes b_sizes = sizes_of(b);
+  std::array<int64_t, 2> packed_sizes;
   if (packed) {
     right.is_int4 = packed->header.encoding == Encoding::kInt4;
     RKNN_CHECK(!request.b_bits || right.is_int4 == (request.b_bits == 4),
                "expected a b packed with ", *request.b_bits, " bits, got ", right.name());
-    b_sizes = {packed->weights.k, packed->weights.n};
-    if (request.trans_b) std::swap(b_sizes[0], b_sizes[1]);
+    packed_sizes[request.trans_b] = packed->weights.k;
+    packed_sizes[!request.trans_b] = packed->weights.n;
+    b_sizes = packed_sizes;
   }
 
   const int64_t b_rank = b_sizes.size();
@@ -216,12 +219,13 @@ Problem::Problem(const Tensor& a, const Tensor& b, const Request& request) {
   n = b_rank == 1 ? 1 : b_sizes[b_rank - 1 - request.trans_b];
   RKNN_CHECK(!is_native || b_rank > 1, "expected a matrix for b with the native layout, got shape ",
              to_string(b_sizes));
-  const Shape a_sizes =
-      is_native ? normal_sizes(a, left.is_int4, k) : Shape(sizes_of(a).begin(), sizes_of(a).end());
+  const Shape converted_sizes = is_native ? normal_sizes(a, left.is_int4, k) : Shape{};
+  const Sizes a_sizes = is_native ? converted_sizes : sizes_of(a);
   RKNN_CHECK(a_sizes.back() == k, "mismatched K: a of shape ", to_string(a_sizes), " has ",
              a_sizes.back(), ", and b of shape ", to_string(b_sizes), " has ", k,
              b_rank == 1 ? " (a trace knows a packed b only by b_shape)" : "");
   m = a_sizes.size() == 1 ? 1 : a_sizes[a_sizes.size() - 2];
+  out_sizes.reserve(std::max(a_sizes.size(), b_sizes.size()));
   out_sizes = batch = broadcast(batch_of(a_sizes), batch_of(b_sizes));
   if (a_sizes.size() > 1) out_sizes.push_back(m);
   if (b_rank > 1) out_sizes.push_back(n);

@@ -20,6 +20,19 @@ bool with_integers(const Tensor& tensor, Body body) {
                                      : type == ScalarType::Long && as(int64_t{});
 }
 
+template <class T>
+void check_range(const T* values, int64_t count, const char* name, Range range) {
+  using Limits = std::numeric_limits<T>;
+  if (Limits::min() >= range.low && Limits::max() <= range.high) return;
+  T lowest = Limits::max(), highest = Limits::min();
+  for (int64_t i = 0; i < count; ++i) {
+    lowest = std::min(lowest, values[i]);
+    highest = std::max(highest, values[i]);
+  }
+  RKNN_CHECK(lowest >= range.low && highest <= range.high, "expected ", name, " from ", range.low,
+             " to ", range.high, ", got ", int64_t{lowest < range.low ? lowest : highest});
+}
+
 }  // namespace
 
 Range range_of(DType dtype, bool int4) {
@@ -40,6 +53,16 @@ void check_float(const OptionalTensor& tensor, const char* name) {
              "expected ", name, " to be a float tensor, got ", to_string(type));
 }
 
+int32_t single_integer(const OptionalTensor& tensor, const char* name, Range range) {
+  if (!tensor) return 0;
+  int32_t value = 0;
+  with_integers(*tensor, [&](const auto* values) {
+    check_range(values, 1, name, range);
+    value = *values;
+  });
+  return value;
+}
+
 template <class T>
 Values<T>::Values(const OptionalTensor& tensor, int64_t count, const char* name, Range range) {
   if (!tensor || count == 0) return;
@@ -51,15 +74,7 @@ Values<T>::Values(const OptionalTensor& tensor, int64_t count, const char* name,
     const Tensor source = dense(*tensor);
     const bool convert = source.scalar_type() != ScalarType::Int;
     with_integers(source, [&](const auto* values) {
-      if (convert || range.low != Range{}.low || range.high != Range{}.high) {
-        int64_t lowest = values[0], highest = values[0];
-        for (int64_t i = 1; i < given; ++i) {
-          lowest = std::min<int64_t>(lowest, values[i]);
-          highest = std::max<int64_t>(highest, values[i]);
-        }
-        RKNN_CHECK(lowest >= range.low && highest <= range.high, "expected ", name, " from ",
-                   range.low, " to ", range.high, ", got ", lowest < range.low ? lowest : highest);
-      }
+      check_range(values, given, name, range);
       if (convert) copy_.assign(values, values + given);
     });
     if (!convert) tensor_ = source;

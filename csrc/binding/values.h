@@ -21,6 +21,9 @@ Range range_of(DType dtype, bool int4 = false);
 void check_integer(const OptionalTensor& tensor, const char* name);
 void check_float(const OptionalTensor& tensor, const char* name);
 
+// The only value of an integer tensor, or 0 if there is no tensor.
+int32_t single_integer(const OptionalTensor& tensor, const char* name, Range range);
+
 // `count` values: the tensor's in row-major order, or its only one repeated. Dense float32 and
 // int32 are read in place. With no tensor, data() is null.
 template <class T>
@@ -33,7 +36,6 @@ class Values {
     return tensor_ ? static_cast<const T*>(tensor_->data_ptr())
                    : (copy_.empty() ? nullptr : copy_.data());
   }
-  T at(int64_t index) const { return data() ? data()[index] : T{}; }
 
  private:
   OptionalTensor tensor_;

@@ -1,4 +1,4 @@
-"""matmul, qmatmul, packing, layouts and quantization, each through torch.ops.rknn as a user calls it."""
+"""matmul, qmatmul, packing, layouts and quantization, through torch.ops.rknn in inference mode."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torch_rknn import layout, npu
-from torch_rknn.bench import Comparison, Options, Result, Skipped, race
+from torch_rknn.bench import Comparison, Figure, Options, Result, Skipped, race
 
-PARTS = ("fp16", "int8", "qmatmul", "convert")
+PARTS = ("fp16", "int8", "qmatmul", "convert", "call")
 ON_EACH_ENGINE = True
 
 ops = torch.ops.rknn
@@ -155,6 +155,20 @@ def _convert(options: Options) -> Iterator[Result]:
             yield Comparison(group, case, "a copy", ours, copy, 0.5, True, work, "GB/s")
 
 
+def _fixed_costs() -> dict[str, float]:
+    """Calls with next to no work. Outside inference mode, ours pass through a guard against backward."""
+    a, b = Product(1, 32, 32).operands(torch.int8, torch.int8)
+    zero_point = torch.tensor(1, dtype=torch.int8)
+    stage = dict(a_zero_point=zero_point, scale=torch.ones(32), out_zero_point=zero_point)
+    calls = {
+        "torch._int_mm": partial(torch._int_mm, a, b),
+        "matmul": partial(ops.matmul, a, b),
+        "qmatmul": partial(ops.qmatmul, a, ops.pack_b(b), **stage),
+    }
+    return race(calls)
+
+
+@torch.inference_mode()
 def run(options: Options) -> Iterator[Result]:
     for part, measure in [("fp16", _fp16), ("int8", _int8), ("qmatmul", _qmatmul)]:
         try:
@@ -164,3 +178,9 @@ def run(options: Options) -> Iterator[Result]:
             yield Skipped(part, f"needs {error.name}")
     if options.wants("convert"):
         yield from _convert(options)
+    if options.wants("call"):
+        with torch.inference_mode(False), torch.no_grad():
+            guarded = _fixed_costs()
+        for mode, costs in [("inference_mode", _fixed_costs()), ("no_grad", guarded)]:
+            for name, seconds in costs.items():
+                yield Figure(f"{name} at 1x32x32, {mode}", seconds * 1e6, "us")
