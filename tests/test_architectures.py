@@ -1,6 +1,8 @@
 """Tiny random models of many architectures, against their float selves."""
 
 import operator
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -52,6 +54,12 @@ def test_code_that_reads_four_bit_weights_matches_their_float_values(name):
     for key, parameter in reference.named_parameters():
         parameter.detach().copy_(operator.attrgetter(key)(model))
     assert error(run(model, name), run(reference, name)) < 2e-3
+
+
+def test_the_manual_lists_the_sweep():
+    page = (Path(__file__).parents[1] / "docs/models.md").read_text(encoding="utf-8")
+    table = page.partition("| Kind | `model_type` |")[2].partition("\n\n")[0]
+    assert sorted(re.findall("`(.+?)`", table)) == sorted(ARCHITECTURES)
 
 
 def test_layoutlmv2_indexes_the_weights_of_its_position_layers():

@@ -10,7 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fresh_process
 import pytest
+import standin
 import torch
 from layer_checks import SCHEMES, error, packed_linear
 from safetensors.torch import load_file, save_file
@@ -136,6 +138,28 @@ def test_shards_and_a_second_save_in_place(folders, packed):
         AutoModelForCausalLM.from_pretrained(packed).save_pretrained(packed, max_shard_size=shard_size)
     (packed / "model.safetensors").unlink(missing_ok=True)
     assert torch.equal(run(AutoModelForCausalLM.from_pretrained(packed), "llama"), folders[1])
+
+
+def open_run_and_save(source, target):
+    model = AutoModelForCausalLM.from_pretrained(source)
+    model.save_pretrained(target)
+    tile_channels = int(model.lm_head.packed[16])
+    return tile_channels, run(model, "llama").tolist(), standin.counters()["runs"]
+
+
+def test_another_chip_opens_a_checkpoint_and_saves_the_same_bytes(folders, tmp_path):
+    root, expected = folders
+    chip = standin.environment("rk3566") | {
+        "TORCH_RKNN_DEVICE": "npu",
+        "TORCH_RKNN_LOCK": str(tmp_path / "lock"),
+    }
+    tile_channels, logits, runs = fresh_process.call(
+        open_run_and_save, str(root / "packed"), str(tmp_path), env=chip
+    )
+    assert tile_channels == 16 and runs >= 15
+    assert logits == expected.tolist()
+    saved, source = (load_file(folder / "model.safetensors") for folder in (tmp_path, root / "packed"))
+    torch.testing.assert_close(saved, source, rtol=0, atol=0)
 
 
 def test_other_heads_open_a_packed_checkpoint(packed):

@@ -1,12 +1,13 @@
 """KL divergence from fp32 beside llama.cpp's arithmetic, and the time that each setting takes to load.
 
 It scores the first 4 x 512 tokens of `--text`. The models calibrate on text that they write themselves.
+Times are processor seconds summed over all threads, so two cores wait about half as long.
 """
 
 import copy
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +22,26 @@ MODELS = (
     "openai-community/gpt2",
 )
 PEERS = {"w8a8": "Q8_0", "w4a8": "Q4_0"}
-# Each setting's arguments, its most seconds to load, and each scheme's most KL as a share of its peer's.
-SETTINGS: dict[str, tuple[dict[str, Any], float | None, dict[str, float]]] = {
-    "uncalibrated": ({"calibration": False}, None, {"w8a8": 1.1, "w4a8": 1.0}),
-    "default": ({}, 60, {"w8a8": 0.5, "w4a8": 0.5}),
-    "feedback": ({"error_feedback": True}, 600, {"w4a8": 0.3}),
+
+
+class Setting(NamedTuple):
+    arguments: dict[str, Any]  # of RknnConfig
+    most_seconds: float | None
+    most_kl: dict[str, float]  # for each scheme, as a share of its peer's
+
+
+SETTINGS = {
+    "uncalibrated": Setting({"calibration": False}, None, {"w8a8": 1.1, "w4a8": 1.0}),
+    "default": Setting({}, 60, {"w8a8": 0.5, "w4a8": 0.5}),
+    "feedback": Setting({"error_feedback": True}, 600, {"w4a8": 0.3}),
 }
 PARTS = tuple(SETTINGS)
+
+
+def settings_for(scheme: str, options: Options) -> list[str]:
+    """Error feedback takes minutes, so it runs only where it has a target."""
+    with_feedback = scheme in SETTINGS["feedback"].most_kl and not options.quick
+    return [name for name in SETTINGS if options.wants(name) and (name != "feedback" or with_feedback)]
 
 
 def run(options: Options) -> Iterator[Result]:
@@ -35,7 +49,7 @@ def run(options: Options) -> Iterator[Result]:
         yield Skipped("accuracy", "needs --text FILE, such as WikiText-2's validation split")
         return
     for name in [options.model] if options.model else MODELS[: 1 if options.quick else None]:
-        yield from _score_model(name, options.text.read_text(encoding="utf-8"), options)
+        yield from _score_model(name, options.text.read_text(encoding="utf-8-sig"), options)
 
 
 def _score_model(name: str, text: str, options: Options) -> Iterator[Result]:
@@ -43,30 +57,28 @@ def _score_model(name: str, text: str, options: Options) -> Iterator[Result]:
 
     original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     samples = text_samples(AutoTokenizer.from_pretrained(name), text, count=1 if options.quick else 4)
+    reference = _Recorded(original, samples)
     for scheme, peer in PEERS.items():
         if options.schemes and scheme not in options.schemes:
             continue
         label = f"{name.rpartition('/')[2]} {scheme}"
         peer_model, peer_bits = _in_ggml_arithmetic(original, peer)
-        peer_kl = torch_rknn.compare(original, peer_model, samples).kl or 0.0
+        peer_kl = torch_rknn.compare(reference, peer_model, samples).kl or 0.0
         del peer_model
         yield Figure(f"{label}: {peer} KL", peer_kl)
         yield Figure(f"{label}: {peer} size", peer_bits, "bits")
-        for setting, (arguments, most_seconds, targets) in SETTINGS.items():
-            if (
-                scheme not in targets
-                or not options.wants(setting)
-                or (options.quick and setting == "feedback")
-            ):
-                continue
-            start = time.perf_counter()
+        for setting in settings_for(scheme, options):
+            arguments, most_seconds, targets = SETTINGS[setting]
+            start = time.process_time()
             config = torch_rknn.RknnConfig(scheme, **arguments)
             packed = AutoModelForCausalLM.from_pretrained(
                 name, dtype=torch.float32, quantization_config=config
             )
-            yield Figure(f"{label} {setting}: load", time.perf_counter() - start, "s", at_most=most_seconds)
+            yield Figure(
+                f"{label} {setting}: load", time.process_time() - start, "CPU s", at_most=most_seconds
+            )
             yield Figure(f"{label} {setting}: size", _bits_per_weight(packed), "bits", at_most=peer_bits)
-            accuracy = torch_rknn.compare(original, packed, samples)
+            accuracy = torch_rknn.compare(reference, packed, samples)
             yield Figure(f"{label} {setting}: KL", accuracy.kl or 0.0)
             yield Figure(
                 f"{label} {setting}: KL / {peer}'s",
@@ -75,6 +87,17 @@ def _score_model(name: str, text: str, options: Options) -> Iterator[Result]:
                 at_most=targets[scheme],
             )
             yield Figure(f"{label} {setting}: top-1 agreement", 100 * (accuracy.top1_agreement or 0.0), "%")
+
+
+class _Recorded(nn.Module):
+    """Gives a model's logits on the samples again, without running it for each comparison."""
+
+    def __init__(self, model: nn.Module, samples: list[dict[str, Tensor]]) -> None:
+        super().__init__()
+        self.logits = {sample["input_ids"]: model(**sample).logits for sample in samples}
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.logits[input_ids]
 
 
 def _bits_per_weight(model: nn.Module) -> float:

@@ -10,6 +10,7 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,12 @@ import torch
 
 import torch_rknn
 from torch_rknn.bench import Figure, Options, Result, Skipped
+from torch_rknn.bench.suites.accuracy import SETTINGS, settings_for
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SLACK = 1.15  # peak memory may be this many packed models, plus the largest float layer
+PARTS = (*SETTINGS, "reopen")
+_SPAWN = multiprocessing.get_context("spawn")
 
 
 def run(options: Options) -> Iterator[Result]:
@@ -31,31 +35,35 @@ def run(options: Options) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         source = _write_random_3b(Path(folder, "float")) if name == "random-3b" else name
         for scheme in options.schemes or (("w4a8",) if options.quick else ("w8a8", "w4a8")):
-            packed = str(Path(folder, scheme))
-            for calibration in (False,) if options.quick else (False, True):
-                case = f"loading {name} as {scheme}{', calibrated' * calibration}"
-                yield from _measure(case, source, {"scheme": scheme, "calibration": calibration}, packed)
-            yield from _measure(f"reopening {name} as {scheme}", packed, None, None, name == MODEL)
+            label = f"{name.rpartition('/')[2]} {scheme}"
+            for setting in settings_for(scheme, options):
+                arguments = {"scheme": scheme, **SETTINGS[setting].arguments}
+                yield from _peak_memory(f"{label} {setting}", source, arguments)
+            if options.wants("reopen"):
+                packed = str(Path(folder, scheme))
+                _convert(source, scheme, packed)
+                with ProcessPoolExecutor(1, _SPAWN) as fresh:
+                    seconds = fresh.submit(_reopen, packed).result()
+                yield Figure(
+                    f"{label}: reopen and run a token", seconds, "s", at_most=2 if name == MODEL else None
+                )
 
 
-def _measure(
-    case: str, source: str, config: dict[str, Any] | None, save_to: str | None, has_deadline: bool = False
-) -> Iterator[Result]:
+def _peak_memory(case: str, source: str, arguments: dict[str, Any]) -> Iterator[Result]:
     """In a new process, watched from this one, so that no earlier allocation hides a peak."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    child = context.Process(target=_load, args=(theirs, source, config, save_to))
+    ours, theirs = _SPAWN.Pipe()
+    child = _SPAWN.Process(target=_load, args=(theirs, source, arguments))
     child.start()
     theirs.close()
     base = peak = ours.recv()
     while not ours.poll(0.002):
         peak = max(peak, _anonymous_bytes(child.pid))
-    seconds, packed_bytes, largest_bytes = ours.recv()
+    seconds, packed_bytes, allowance_bytes = ours.recv()
     child.join()
-    bound = SLACK * packed_bytes + largest_bytes
+    bound = SLACK * packed_bytes + allowance_bytes
     yield Figure(f"{case}: packed size", packed_bytes / 1e6, "MB")
     yield Figure(f"{case}: peak anonymous memory", (peak - base) / 1e6, "MB", at_most=round(bound / 1e6))
-    yield Figure(f"{case}: time", seconds, "s", at_most=2 if has_deadline else None)
+    yield Figure(f"{case}: load", seconds, "CPU s")
 
 
 def _anonymous_bytes(pid: int | str | None) -> int:
@@ -63,21 +71,38 @@ def _anonymous_bytes(pid: int | str | None) -> int:
     return int(found[1]) * 1024 if found else 0
 
 
-def _load(parent: Connection, source: str, config: dict[str, Any] | None, save_to: str | None) -> None:
+def _model_class(source: str) -> Any:
+    """Does all the imports that loading needs."""
     import transformers
 
     transformers.logging.disable_progress_bar()
-    architecture = type(transformers.AutoConfig.from_pretrained(source))
-    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[architecture]
-    options = {"quantization_config": torch_rknn.RknnConfig(**config)} if config else {}
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(source))]
+
+
+def _load(parent: Connection, source: str, arguments: dict[str, Any]) -> None:
+    model_class, config = _model_class(source), torch_rknn.RknnConfig(**arguments)
     parent.send(_anonymous_bytes("self"))
-    start = time.perf_counter()
-    model = model_class.from_pretrained(source, **options)
-    seconds = time.perf_counter() - start
+    start = time.process_time()
+    model = model_class.from_pretrained(source, quantization_config=config)
+    seconds = time.process_time() - start
     report = torch_rknn.report(model)
-    parent.send((seconds, report.bytes, max(entry.float_bytes for entry in report.entries)))
-    if save_to:
-        model.save_pretrained(save_to)
+    allowance = max(entry.float_bytes for entry in report.entries)
+    if config.error_feedback:  # one block's statistics: a float32 [k, k] for each of its layers
+        allowance += sum(4 * entry.shape[-1] ** 2 for entry in report.packed if ".0." in entry.names[0])
+    parent.send((seconds, report.bytes, allowance))
+
+
+def _convert(source: str, scheme: str, folder: str) -> None:
+    config = torch_rknn.RknnConfig(scheme, calibration=False)
+    _model_class(source).from_pretrained(source, quantization_config=config).save_pretrained(folder)
+
+
+def _reopen(folder: str) -> float:
+    """The file is mapped, so only a token shows that all of it has been read."""
+    model_class, start = _model_class(folder), time.perf_counter()
+    with torch.no_grad():
+        model_class.from_pretrained(folder)(torch.zeros(1, 1, dtype=torch.long))
+    return time.perf_counter() - start
 
 
 def _write_random_3b(folder: Path) -> str:
