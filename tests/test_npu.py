@@ -1,4 +1,4 @@
-"""Runs tests through the stand-in. A process loads one runtime for good, so each run is a pytest of its own."""
+"""Runs tests through the stand-in. A process loads one runtime for good, so each run has its own."""
 
 import os
 import re
@@ -69,19 +69,9 @@ def test_the_manual_names_each_route(chip):
     assert {row[0]: row[column] for row in rows} == npu.routes(chip)
 
 
-def test_the_cost_model_meets_published_timings():
-    """rk-llama.cpp's owners saw the NPU win prefill by far on RK3588, and tie at one row."""
-    assert npu.plan_linear(128, 2048, 2048, "w8a8", "rk3588").engine == "npu"
-    assert npu.plan_linear(1, 2048, 2048, "w8a8", "rk3588").engine == "cpu"
-    assert npu.plan_linear(1, 2048, 2048, "w4a8", "rk3588").engine == "cpu"
-    # Three times the columns that one core was timed on, in milliseconds.
-    for m, k, n, measured in [
-        (128, 2048, 2048, 0.797),
-        (128, 1024, 4096, 1.144 / 2),
-        (512, 2048, 768, 1.080),
-    ]:
-        terms = npu.plan_linear(m, k, 3 * n, "w8a8", "rk3588").terms
-        assert 1e3 * (terms.runs + terms.arithmetic) == pytest.approx(measured, rel=0.4)
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+def test_on_rk3588_the_npu_takes_prompts_and_the_cpu_single_rows(scheme):
+    assert [npu.plan_linear(m, 2048, 2048, scheme, "rk3588").engine for m in (1, 128)] == ["cpu", "npu"]
 
 
 @pytest.mark.parametrize(

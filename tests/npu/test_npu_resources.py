@@ -148,6 +148,17 @@ def test_auto_follows_what_it_measures(request, run_us, verdict):
 
 
 @pytest.mark.standin
+@pytest.mark.parametrize(
+    ("m", "n", "ms"),
+    [(1, 2048, 0.390), (128, 2048, 0.797), (128, 8192, 3.102), (32, 768, 0.218), (512, 768, 1.080)],
+)
+def test_the_cost_model_meets_what_boards_report_for_one_core_at_k_2048(m, n, ms):
+    npu.configure(cores=[0])
+    terms = npu.plan_linear(m, 2048, n, "w8a8").terms
+    assert 1e3 * (terms.runs + terms.arithmetic) == pytest.approx(ms, rel=0.15)
+
+
+@pytest.mark.standin
 def test_the_host_prepares_rows_while_a_core_runs():
     npu.configure(cores=[0])
     layer, x = packed_linear(32, 32), torch.randn(8 * 512, 32)
