@@ -143,6 +143,19 @@ void expand_stepped_block(const Block& from, int64_t groups, const Block& target
 // One line of a panel, from kPerWord rows of 32 channels that lie `stride` apart.
 template <class Math, class Stored>
 RKNN_INLINE void line_from_rows(const Stored* rows, int64_t stride, uint8_t* line) {
+#if RKNN_AVX512
+  if constexpr (Math::kPerWord == 4) {
+    // Bytes interleave only within 16, so each 16 first gets the channels that will end up there.
+    const auto row = [&](int i) RKNN_INLINE_LAMBDA {
+      const U32 words = U32(_mm512_castsi256_si512(load<__m256i>(rows + i * stride)));
+      return __m512i(shuffle<[](int lane) { return lane / 4 + lane % 2 * 4; }>(words, words));
+    };
+    const __m512i low = _mm512_unpacklo_epi8(row(0), row(1)),
+                  high = _mm512_unpacklo_epi8(row(2), row(3));
+    store_words<Math>(line, 0, 0, U32(_mm512_unpacklo_epi16(low, high)));
+    return store_words<Math>(line, 0, kLanes, U32(_mm512_unpackhi_epi16(low, high)));
+  }
+#endif
   if constexpr (Math::kPerWord == 4 && kLanes == 4) {
     unroll<2>([&](auto half) RKNN_INLINE_LAMBDA {
       Vector<int8_t> vectors[4];
