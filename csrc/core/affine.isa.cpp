@@ -14,8 +14,7 @@ RKNN_INLINE void walk(const AffineRun& run, Body body) {
   const float* scales = run.scales + run.first / group;
   const int32_t* zero_points = run.zero_points ? run.zero_points + run.first / group : nullptr;
   const auto vectors = [&](int64_t at, int64_t end, auto step) RKNN_INLINE_LAMBDA {
-    for (; at + kLanes <= end; at += kLanes) step(at, kLanes);
-    if (at < end) step(at, end - at);
+    for (; at < end; at += kLanes) step(at, end - at);
   };
   if (group == 1) {
     return vectors(0, count, [&](int64_t at, int64_t lanes) RKNN_INLINE_LAMBDA {

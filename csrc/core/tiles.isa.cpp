@@ -285,6 +285,11 @@ struct Patches {
     for_each_block(from, to.rows, to.columns, kRows, kLines, [&](const Block& block) {
       Staging staging, spare;
       Lines patch = padded_patch(from, block, kLines, flip, staging);
+      // No hardware prefetcher follows these lines. From DRAM, this is half as fast again.
+      for (int line = 2 * kLines; line < 3 * kLines; ++line) {
+        __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(patch.data) + line * patch.stride), 0,
+                           2);
+      }
       if (sizeof(T) == 1 && (kNibbles || flip || options.row_sums)) {
         int16_t sums[kPatchWidth];
         if (!scan_patch<kLines, kNibbles>(patch, staging, flip, sums)) fits = false;

@@ -8,8 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torch_rknn import layout, npu
+from torch_rknn import layout
 from torch_rknn.bench import Comparison, Figure, Options, Result, Skipped, race
+from torch_rknn.placement import place
 
 PARTS = ("fp16", "int8", "qmatmul", "convert", "call")
 ON_EACH_ENGINE = True
@@ -89,7 +90,7 @@ def _int8(product: Product) -> Iterator[Result]:
     else:
         calls["torch"] = partial(torch._int_mm, a, b)
         if product.m >= 128:
-            calls["packed"] = partial(ops.matmul, a, npu.place(ops.pack_b(b)))
+            calls["packed"] = partial(ops.matmul, a, place(ops.pack_b(b)))
     seconds = race(calls)
     yield product.compared("int8 matmul", "torch._int_mm", seconds["ours"], seconds["torch"], 1)
     if "packed" in seconds:
@@ -111,7 +112,7 @@ def _qmatmul(product: Product) -> Iterator[Result]:
     node = helper.make_node("QLinearMatMul", ["a", *constants], ["y"])
     graph = Graph([node], {"a": a.numpy().dtype}, {name: value.numpy() for name, value in constants.items()})
     stage = dict(a_zero_point=zero_point, scale=scale, out_zero_point=zero_point)
-    call = partial(ops.qmatmul, a, npu.place(ops.pack_b(b)), **stage)
+    call = partial(ops.qmatmul, a, place(ops.pack_b(b)), **stage)
     exact = ((a.double() - zero_point) @ b.double()).float() * scale
     if not torch.equal(call(), (exact.round() + zero_point).clamp(0, 255).byte()):
         raise RuntimeError(f"qmatmul is not exact at {product}")
