@@ -123,7 +123,7 @@ def reset() -> None:
 
 
 class Terms(NamedTuple):
-    """The cost model's seconds for the NPU engine, uncorrected. The last two overlap the others in part."""
+    """The cost model's seconds for the NPU engine, uncorrected. The last three overlap in part."""
 
     runs: float  # the fixed cost of each
     arithmetic: float  # with the streaming of weights

@@ -1,6 +1,7 @@
 #include "npu/contexts.h"
 
 #include <algorithm>
+#include <ranges>
 #include <tuple>
 
 #include "npu/system.h"
@@ -17,8 +18,13 @@ Contexts::Lease Contexts::lease(const Context::Spec& spec, const Layout& layout,
   };
   const auto pool = pools_.find(spec);
   if (pool != pools_.end()) {
-    const auto bound = std::ranges::find(pool->second, resident, &Entry::resident);
-    if (bound != pool->second.end()) return use(*bound);
+    auto bound = pool->second |
+                 std::views::filter([&](const Entry& entry) { return entry.resident == resident; });
+    const auto oldest = std::ranges::min_element(bound, {}, &Entry::last_use);
+    // The ring gets a second context, to be bound while the first runs.
+    if (oldest != bound.end() &&
+        (resident || oldest->context.use_count() == 1 || std::ranges::distance(bound) > 1))
+      return use(*oldest);
   }
 
   if (count_ >= limit_ || (count_ >= kLeast && !has_spare_descriptors())) {

@@ -20,7 +20,7 @@ class Contexts {
 
   explicit Contexts(Runtime& runtime) : runtime_(runtime) {}
 
-  // `resident` is the address of B, or null for the ring. Leases of one core must run in order.
+  // `resident` is the address of B, or null for the ring. Leases of a context must run in order.
   Lease lease(const Context::Spec& spec, const Layout& layout, const uint8_t* resident);
 
   // Destroys those whose B lies in the range.

@@ -1,4 +1,5 @@
-// A queue and a thread for each NPU core, because librknnrt's run blocks.
+// A queue for each NPU core, served by threads because librknnrt's run blocks. A core gets one run
+// at a time, and meanwhile a second thread syncs and binds the next job, which can take as long.
 #pragma once
 
 #include <condition_variable>
@@ -51,16 +52,19 @@ class Cores {
   void cancel();
 
  private:
+  static constexpr size_t kThreadsPerCore = 2;
+
   struct Lane {
     int id;
     std::deque<Job*> queue;
-    bool busy = false;
+    std::vector<const Job*> started;
+    std::mutex core;  // held during a run
     // Later jobs may count on a binding that a failed one never made, so they wait to be cancelled.
     bool failed = false;
     std::condition_variable has_work;
-    std::thread thread;
+    std::vector<std::thread> threads;
 
-    bool is_ready() const { return !busy && !failed && !queue.empty(); }
+    bool is_ready() const;
   };
 
   void serve(Lane& lane);

@@ -32,7 +32,11 @@ double overlapped(double a, double b) { return std::max(a, b) + std::min(a, b) /
 
 }  // namespace
 
-double Estimate::npu() const { return stages + overlapped(runs + arithmetic + caches, staging); }
+double Estimate::npu() const {
+  // The caches of one tile are seen to while another runs.
+  const auto [less, more] = std::minmax({runs + arithmetic, caches});
+  return stages + overlapped(more + less / tiles_per_core, staging);
+}
 
 Estimate estimate(const Machine& machine, const Gemm& gemm, const Route& route) {
   const Rates rates = rates_of(machine.chip);
@@ -56,7 +60,7 @@ Estimate estimate(const Machine& machine, const Gemm& gemm, const Route& route) 
   const double cpu_rate =
       can_serve(kInt8Type, gemm) ? rates.cpu_int8 / rows_per_row(kInt8Type, gemm) : rates.cpu_float;
 
-  Estimate time{.padded_rows = all_slots};
+  Estimate time{.padded_rows = all_slots, .tiles_per_core = tiles};
   time.stages = double(gemm.m) * (k + n) / (rates.stage_values * threads);
   time.cpu = time.stages +
              std::max(source_bytes / cpu_stream, 2.0 * gemm.m * k * n / (cpu_rate * threads));
@@ -64,10 +68,13 @@ Estimate estimate(const Machine& machine, const Gemm& gemm, const Route& route) 
   time.arithmetic =
       chunks * overlapped(b_bytes / std::min(busy * rates.core_stream, rates.npu_stream),
                           2.0 * slots * k * n / (busy * core_rate));
-  // A is synced once and bound for each tile, C is synced, and the ring is synced and bound.
-  time.caches = ((chunks + tiles) * a_bytes +
-                 chunks * (c_bytes + (route.in_place ? 0 : 2 * b_bytes)) / busy) /
-                kCacheBytesPerSecond;
+  // A is synced once and bound for each tile. Each tile's C and ring slot are bound and synced.
+  const auto bound_and_synced = [&](double bytes) {
+    return bytes / split.slices() + work_buffer_bytes(bytes / split.slices());
+  };
+  const double tile_bytes =
+      a_bytes + bound_and_synced(c_bytes) + (route.in_place ? 0 : bound_and_synced(b_bytes));
+  time.caches = (chunks * work_buffer_bytes(a_bytes) + tiles * tile_bytes) / kCacheBytesPerSecond;
   time.staging = route.in_place ? 0 : chunks * (source_bytes + b_bytes) / cpu_stream;
   return time;
 }

@@ -8,9 +8,10 @@ namespace rknn::npu {
 // Times are in seconds.
 struct Estimate {
   int64_t padded_rows = 0;  // that the NPU computes, over all chunks
-  double cpu = 0;           // the whole product on the CPU engine
+  double tiles_per_core = 1;
+  double cpu = 0;  // the whole product on the CPU engine
 
-  // The NPU engine's terms: on the busiest core's thread,
+  // The NPU engine's terms: on the busiest core's threads,
   double runs = 0, arithmetic = 0, caches = 0;
   // and on the host.
   double stages = 0, staging = 0;

@@ -1,12 +1,10 @@
 #include "npu/domains.h"
 
 #include <algorithm>
-#include <bit>
 
 namespace rknn::npu {
 namespace {
 
-constexpr int64_t kSmallestBuffer = 4096;
 constexpr int64_t kMostWorkBytes = 192 << 20;
 constexpr int64_t kMostViews = 8192;
 
@@ -16,7 +14,7 @@ Domain::Domain(Runtime& runtime, int id)
     : id_(id), owner_(runtime, {id, Context::kAnyCore, &kInt8Type, kGroupK, kBlockN}) {}
 
 std::shared_ptr<Buffer> Domain::take(Use use, int64_t bytes) {
-  const int64_t size = std::bit_ceil<uint64_t>(std::max(bytes, kSmallestBuffer));
+  const int64_t size = work_buffer_bytes(bytes);
   for (const auto& buffer : pools_[use])
     if (buffer->bytes() == size && buffer.use_count() == 1) return buffer;
   auto buffer = std::make_shared<Buffer>(owner_, size);

@@ -23,8 +23,7 @@ class Domain {
   // Every buffer of the domain belongs to this context, which never runs.
   Context& owner() { return owner_; }
 
-  // A work buffer, which is free again once the pointer is dropped. A sync costs time in proportion
-  // to the whole buffer, so they come in powers of two.
+  // A work buffer, which is free again once the pointer is dropped.
   std::shared_ptr<Buffer> take(Use use, int64_t bytes);
 
  private:

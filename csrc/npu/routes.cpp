@@ -1,6 +1,7 @@
 #include "npu/routes.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "cpu/kernels.h"
 
@@ -55,6 +56,12 @@ std::string describe(const Type& type, bool in_place, Encoding source) {
 }
 
 int64_t padded_rows(int64_t rows) { return *std::ranges::lower_bound(kRowCounts, rows); }
+
+int64_t work_buffer_bytes(int64_t bytes) {
+  constexpr int64_t kPage = 4096, kCheapToSync = 128 << 10;
+  const int64_t power = std::bit_ceil<uint64_t>(std::max(bytes, kPage));
+  return power > kCheapToSync && bytes <= power / 4 * 3 ? power / 4 * 3 : power;
+}
 
 Split::Split(const Gemm& gemm, const Route& route, int cores, int64_t max_rows) {
   const Weights b = route.native(gemm.weights, gemm.weights.n);

@@ -77,6 +77,10 @@ inline constexpr int kMostSegments = 64;  // the longest K over the shortest seg
 // The least of kRowCounts that holds `rows`.
 int64_t padded_rows(int64_t rows);
 
+// The size of the work buffer that holds `bytes`. Sizes are few, so that buffers are shared, and
+// close, because a sync costs time in proportion to the whole buffer.
+int64_t work_buffer_bytes(int64_t bytes);
+
 // Cuts N into slices and M into chunks. A slice of a chunk, a tile, is one core's job.
 class Split {
  public:

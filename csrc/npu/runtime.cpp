@@ -131,7 +131,7 @@ Layout Context::layout() const {
   return {int32_t(last.a.dims[2]), {int32_t(last.b.dims[2]), int32_t(last.b.dims[3]), 0}};
 }
 
-void Context::run(int64_t rows, abi::Memory* a, abi::Memory* b, abi::Memory* c) {
+void Context::bind(int64_t rows, abi::Memory* a, abi::Memory* b, abi::Memory* c) {
   const std::shared_lock together(runtime_.lifecycle_);
   const abi::Functions& call = runtime_.call_;
   abi::Operands& operands = operands_[std::ranges::find(kRowCounts, rows) - kRowCounts.begin()];
@@ -146,7 +146,11 @@ void Context::run(int64_t rows, abi::Memory* a, abi::Memory* b, abi::Memory* c) 
   check(call.bind(handle_, a, &operands.a), "rknn_matmul_set_io_mem");
   if (c != c_) check(call.bind(handle_, c, &operands.c), "rknn_matmul_set_io_mem");
   c_ = c;
-  check(call.run(handle_), "rknn_matmul_run");
+}
+
+void Context::run() {
+  const std::shared_lock together(runtime_.lifecycle_);
+  check(runtime_.call_.run(handle_), "rknn_matmul_run");
 }
 
 void Context::sync(const Buffer& buffer, abi::Sync direction) {

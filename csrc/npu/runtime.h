@@ -57,7 +57,8 @@ class Context {
   Layout layout() const;
 
   // `rows` is one of kRowCounts. A null `b` keeps the one that is bound. A and B must be synced.
-  void run(int64_t rows, abi::Memory* a, abi::Memory* b, abi::Memory* c);
+  void bind(int64_t rows, abi::Memory* a, abi::Memory* b, abi::Memory* c);
+  void run();
 
   // `buffer` may come from any context of the same domain.
   void sync(const Buffer& buffer, abi::Sync direction);

@@ -159,9 +159,10 @@ def test_the_cost_model_meets_what_boards_report_for_one_core_at_k_2048(m, n, ms
 
 
 @pytest.mark.standin
-def test_the_host_prepares_rows_while_a_core_runs():
+@pytest.mark.parametrize(("scheme", "m", "k", "n"), [("w8a8", 4096, 32, 32), ("w4a8", 1, 2048, 4096)])
+def test_the_next_rows_or_weights_are_made_ready_while_a_core_runs(scheme, m, k, n):
     npu.configure(cores=[0])
-    layer, x = packed_linear(32, 32), torch.randn(8 * 512, 32)
+    layer, x = packed_linear(k, n, scheme), torch.randn(m, k)
     on_npu(layer, x)
     standin.configure(run_us=50_000)
     with standin.counting() as rises:

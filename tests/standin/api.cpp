@@ -212,6 +212,7 @@ STANDIN_EXPORT int rknn_mem_sync(Handle handle, Mem* mem, int mode) {
     return violation("a sync from the device met the CPU's writes");
   }
   if (mode & 2) memory.invalidate(range);
+  spend_on_caches(range.bytes);
   counters.syncs.add();
   counters.syncs_during_runs.add(counters.running > 0);
   counters.synced_bytes.add(range.bytes);

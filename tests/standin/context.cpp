@@ -3,19 +3,18 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
-#include <thread>
 
 #include "product.h"
 
 namespace standin {
 namespace {
 
+Number runs_on[3];
+
 void take_the_time_of_a_run(double operations, double b_bytes) {
   const double gops = settings().gops, gbps = settings().gbps;
   const double busy_ns = std::max(gops ? operations / gops : 0, gbps ? b_bytes / gbps : 0);
-  std::this_thread::sleep_for(
-      std::chrono::nanoseconds(settings().run_us * 1000 + int64_t(busy_ns)));
+  spend(settings().run_us * 1000 + busy_ns);
 }
 
 }  // namespace
@@ -86,6 +85,7 @@ int Context::bind(const Region& region, const Attr& attr) {
   if (converted) b_snapshot_ = memory.device_read(range);
   if (role == kB) counters.bound_b_bytes.add(attr.bytes);
   if (role == kB && bound_[kB]) counters.rebound_b_bytes.add(attr.bytes);
+  spend_on_caches(attr.bytes);
   bound_[role] = &region;
   return kOk;
 }
@@ -106,11 +106,13 @@ int Context::run() {
 
   const DomainUse use(domain);
   const int64_t multiplies = m_ * geometry_.k * geometry_.n;
+  if (runs_on[core_].add() > 1) violation("one core was given two runs at once");
   counters.peak_parallel_runs.raise_to(counters.running.add());
   take_the_time_of_a_run(2.0 * multiplies, attrs_.of[kB].bytes);
   const bool free = settings().free_above >= 0 && geometry_.k * geometry_.n > settings().free_above;
   const int status = free ? pretend() : compute();
   counters.running.add(-1);
+  runs_on[core_].add(-1);
 
   counters.runs.add();
   (core_ == 0 ? counters.core0_runs : core_ == 1 ? counters.core1_runs : counters.core2_runs).add();

@@ -2,9 +2,12 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <sstream>
+#include <thread>
 
 #include "abi.h"
 #include "hardware.h"
@@ -57,6 +60,21 @@ bool fails_now(Number& countdown) {
   if (settings().failures.add(-1) < 0) return false;
   counters.injected.add();
   return true;
+}
+
+void spend(double nanoseconds) {
+  // A sleep overshoots by more than a short call takes, so time is owed, and paid in larger sums.
+  using Span = std::chrono::duration<double, std::nano>;
+  constexpr Span kLeastSleep = std::chrono::microseconds(50), kMostCredit = 4 * kLeastSleep;
+  thread_local Span owed{};
+  if ((owed += Span(nanoseconds)) < kLeastSleep) return;
+  const auto start = std::chrono::steady_clock::now();
+  std::this_thread::sleep_for(owed);
+  owed = std::max(owed - (std::chrono::steady_clock::now() - start), -kMostCredit);
+}
+
+void spend_on_caches(int64_t bytes) {
+  if (settings().cache_gbps) spend(double(bytes) / settings().cache_gbps);
 }
 
 int refuse(int status) {

@@ -42,6 +42,7 @@ class Number {
   X(run_us, 0)                /* a run sleeps this long, */                                        \
   X(gops, 0)                  /* plus the longer of its arithmetic at this rate */                 \
   X(gbps, 0)                  /* and of streaming B at this one */                                 \
+  X(cache_gbps, 0)            /* a sync or a binding sleeps for its bytes at this rate */          \
   X(no_device, 0)                                                                                  \
   X(refused_types, 0)         /* bit t stands for matmul type t */                                 \
   X(zero_types, 0)            /* these report success and give zeros */                            \
@@ -92,6 +93,10 @@ extern Counters counters;
 
 // Counts down one of the fail_ settings.
 bool fails_now(Number& countdown);
+
+// Makes the calling thread take this much longer, on average.
+void spend(double nanoseconds);
+void spend_on_caches(int64_t bytes);
 
 // Each of these two returns the status for the caller.
 int refuse(int status);

@@ -1,7 +1,7 @@
 """Projects the time to first token on RK3588. No board is involved.
 
-Real decoder layers run on this machine's CPU, while each run of the stand-in sleeps for as long as the cost
-model says that an NPU core would take. The overlap is real, the NPU is modelled, and the host is this one.
+Real decoder layers run on this machine's CPU, while each run, sync and binding of the stand-in sleeps for as
+long as the cost model says. The overlap is real, the NPU is modelled, and the host is this one.
 """
 
 import importlib.util
@@ -20,6 +20,7 @@ _TOKENS = 128
 _TIMED_LAYERS = 2
 _CORES = 3
 _RUN_MICROSECONDS = 25
+_CACHE_GBPS = 10
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def _terms(standin: ModuleType, model: _Model, scheme: str, quick: bool) -> dict
     runs, arithmetic, caches, *_ = map(sum, zip(*(plan.terms for plan in plans), strict=True))
     head = npu.plan_linear(1, model.width, model.vocabulary, "w8a8", "rk3588")
     head_seconds = min(head.cpu_seconds, head.npu_seconds)
-    gops = sum(2e-9 * _TOKENS * k * n for k, n in model.products) / (_CORES * (arithmetic + caches))
+    gops = sum(2e-9 * _TOKENS * k * n for k, n in model.products) / (_CORES * arithmetic)
 
     layers = _zero_layers(model, scheme)
     inputs = torch.zeros(1, _TOKENS, model.width)
@@ -76,9 +77,9 @@ def _terms(standin: ModuleType, model: _Model, scheme: str, quick: bool) -> dict
         return {name: t * model.layers / _TIMED_LAYERS for name, t in race(calls, rounds=7).items()}
 
     host = scaled({"products": lambda: [m(rows[m.in_features]) for m in linears], **passes})
-    standin.configure(run_us=_RUN_MICROSECONDS, gops=round(gops))
+    standin.configure(run_us=_RUN_MICROSECONDS, gops=round(gops), cache_gbps=_CACHE_GBPS)
     paced = scaled(passes)
-    standin.configure(run_us=0, gops=0)
+    standin.configure(run_us=0, gops=0, cache_gbps=0)
     return {
         "NPU arithmetic and fixed costs (model)": model.layers * (arithmetic + runs),
         "cache syncs and bindings (model)": model.layers * caches,
