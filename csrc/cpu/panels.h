@@ -1,6 +1,7 @@
 // Changes of layout: every weight format to panels, and the 4-bit ones to int8.
 #pragma once
 
+#include "core/bytes.h"
 #include "cpu/tiles.h"
 
 namespace rknn::cpu {
@@ -242,15 +243,9 @@ void scale_panel(const Gemm& gemm, int64_t column, int64_t depth, int64_t groups
 
 // A block's 32 channels of 16 bytes are consecutive in every chip's int4 tile.
 void widen_int4(const Block& block, int64_t groups, int8_t* to) {
-  for (int64_t group = 0; group < groups; ++group) {
-    const uint8_t* from = block.data + group * block.group;
-    for (int i = 0; i < kBlockN * kGroupK / 2; i += 2 * kLanes, to += kVectorBytes) {
-      using Pairs = Vector<uint16_t>;
-      const Pairs bytes = Pairs(WideMath::read(reinterpret_cast<const int8_t*>(from + i), 0));
-      const auto nibbles = Vector<int8_t>((bytes & 0x0f) | (bytes & 0xf0) << 4);
-      store(to, (nibbles ^ 8) - 8);
-    }
-  }
+  constexpr int kCount = kBlockN * kGroupK;
+  for (int64_t group = 0; group < groups; ++group, to += kCount)
+    unpack_nibbles(block.data + group * block.group, reinterpret_cast<uint8_t*>(to), kCount, true);
 }
 
 }  // namespace
