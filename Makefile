@@ -4,7 +4,7 @@ PYTHON := $(VENV)/bin/python
 TORCH_INDEX ?=
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: build demo test test-board bench lint format
+.PHONY: build demo test test-arm test-board bench lint format
 
 $(VENV)/ready:
 	python3 -m venv $(VENV)
@@ -21,6 +21,9 @@ demo: build
 
 test: build
 	$(PYTHON) -m pytest -q
+
+test-arm: build
+	$(PYTHON) -m pytest -q tests/arm/test_arm.py
 
 # The NPU's tests on real hardware.
 test-board: build
