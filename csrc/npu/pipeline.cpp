@@ -15,11 +15,13 @@ namespace {
 constexpr int kTilesPerCore = 2;
 constexpr int64_t kPieceValues = 16384;  // less than this is not worth another thread
 constexpr int64_t kStagedPieceValues = 1 << 17;
+constexpr int64_t kPrologueRows = 8;  // fill whole cache lines of a cell, so threads share none
 constexpr int64_t kEpilogueRows = 16;
 
 // Of the sum of the products' magnitudes: a hundred times what boards show, and a small part of
 // what a lost or stale result is off by.
 constexpr double kFloatTolerance = 0x1p-10;
+constexpr int kMostDraws = 3;
 
 // Calls body(begin, end) for each longest range within [begin, end) whose flags equal `wanted`.
 template <class Body>
@@ -28,6 +30,32 @@ void for_each_range(const std::vector<bool>& flags, bool wanted, int64_t begin, 
   for (int64_t stop = begin; begin < end; begin = stop) {
     while (stop < end && flags[stop] == flags[begin]) ++stop;
     if (flags[begin] == wanted) body(begin, stop);
+  }
+}
+
+// Two pieces for each worker, of whole `unit`s of rows: neighbouring rows are neighbours in native
+// A and C, so small pieces would interleave.
+int64_t grain_of(int64_t rows, int64_t row_values, int64_t unit) {
+  return std::max(round_up(ceil_div(kPieceValues, row_values), unit), even_grain(rows / 2, unit));
+}
+
+// Prepares a few rows into `cells` from `slot` on. One row's cells lie a power of two apart, where
+// they evict each other from the cache, so the rows meet in a small A first.
+void write_rows(const Gemm& gemm, int64_t row, int64_t rows, const Cells& cells, int64_t slot,
+                RowStats* stats) {
+  thread_local Scratch scratch;
+  const int64_t cell_bytes = cells.cell * size_of(cells.dtype), run_bytes = rows * cell_bytes;
+  const int64_t count = gemm.weights.padded_k() / cells.cell;
+  const bool direct = cells.rows <= kPrologueRows;
+  Cells small = cells;
+  if (!direct) small.data = scratch.get<uint8_t>(count * run_bytes), small.rows = rows;
+  for (int64_t i = 0; i < rows; ++i) {
+    const RowStats found = active<Stages>().prologue(gemm, row + i, small, direct ? slot + i : i);
+    if (cells.digit == 0) stats[i] = found;
+  }
+  for (int64_t cell = 0; cell < count && !direct; ++cell) {
+    std::memcpy(static_cast<uint8_t*>(cells.data) + (cell * cells.rows + slot) * cell_bytes,
+                static_cast<const uint8_t*>(small.data) + cell * run_bytes, run_bytes);
   }
 }
 
@@ -102,13 +130,12 @@ std::shared_ptr<const Pipeline::Chunk> Pipeline::prepare(size_t index, Domain& d
                   route.layout.a_cell, slots};
 
   chunk->stats.resize(rows);
-  const auto prologue = active<Stages>().prologue;
-  // Eight rows of a cell fill whole cache lines, so that threads share none.
-  parallel_for(rows, round_up(ceil_div(kPieceValues, k), 8), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      Cells cells = chunk->cells;
-      chunk->stats[i] = prologue(*gemm, row + i, cells, i);
-      while (++cells.digit < digits) prologue(*gemm, row + i, cells, cells.digit * rows + i);
+  parallel_for(rows, grain_of(rows, k, kPrologueRows), [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin; first < end; first += kPrologueRows) {
+      for (Cells cells = chunk->cells; cells.digit < digits; ++cells.digit) {
+        write_rows(*gemm, row + first, std::min(kPrologueRows, end - first), cells,
+                   cells.digit * rows + first, &chunk->stats[first]);
+      }
     }
   });
   const int64_t cell_bytes = route.type->a_bytes(route.layout.a_cell);
@@ -221,27 +248,34 @@ void Pipeline::retire_all() {
   while (!in_flight_.empty()) retire();
 }
 
-// Runtimes have reported success and written nothing, so one sum of each tile is computed again.
+// Runtimes have reported success and written nothing, so a sum of each tile is computed again. One
+// that is near zero would prove nothing.
 void Pipeline::check(const Tile& tile) {
   const Chunk& chunk = *tile.chunk;
   const Product& product = products_[chunk.product];
-  use_.random = use_.random * 6364136223846793005 + 1442695040888963407;
-  const int64_t row =
-      (use_.random >> 52) % (chunk.rows * rows_per_row(*product.route.type, *product.gemm));
-  const int64_t column =
-      (use_.random >> 32) % std::min(tile.width, product.gemm->weights.n - tile.column);
-  const auto expected =
-      active<Staging>().sum(chunk.cells, row, tile.b, tile.first_channel + column);
+  const int64_t digits = rows_per_row(*product.route.type, *product.gemm);
+  for (int draw = 0; draw < kMostDraws; ++draw) {
+    use_.random = use_.random * 6364136223846793005 + 1442695040888963407;
+    int64_t row = (use_.random >> 52) % (chunk.rows * digits);
+    for (int64_t left = chunk.rows; left > 0 && !(chunk.stats[row % chunk.rows].scale > 0); --left)
+      row = (row + 1) % (chunk.rows * digits);  // past rows that were written as zeros
+    const int64_t column =
+        (use_.random >> 32) % std::min(tile.width, product.gemm->weights.n - tile.column);
+    const auto expected =
+        active<Staging>().sum(chunk.cells, row, tile.b, tile.first_channel + column);
 
-  const int64_t at = (column / 4 * tile.job.rows + row) * 4 + column % 4;
-  double found = 0;
-  for (const void* sums : tile.sums) {
-    found += product.route.type->integer ? double(static_cast<const int32_t*>(sums)[at])
-                                         : double(static_cast<const float*>(sums)[at]);
+    const int64_t at = (column / 4 * tile.job.rows + row) * 4 + column % 4;
+    double found = 0;
+    for (const void* sums : tile.sums) {
+      found += product.route.type->integer ? double(static_cast<const int32_t*>(sums)[at])
+                                           : double(static_cast<const float*>(sums)[at]);
+    }
+    const double tolerance = kFloatTolerance * expected.magnitude;
+    if (!(std::abs(found - expected.value) <= tolerance))
+      throw Fault(std::string("the NPU gave a wrong result for ") + product.route.type->name,
+                  kUpdateRemedy);
+    if (std::abs(expected.value) > tolerance) return;
   }
-  if (std::abs(found - expected.value) <= kFloatTolerance * expected.magnitude) return;
-  throw Fault(std::string("the NPU gave a wrong result for ") + product.route.type->name,
-              kUpdateRemedy);
 }
 
 void Pipeline::write_output(const Tile& tile) {
@@ -251,7 +285,7 @@ void Pipeline::write_output(const Tile& tile) {
   const int64_t columns = std::min(tile.width, gemm.weights.n - tile.column);
   const bool has_digits = rows_per_row(*product.route.type, gemm) > 1;
   const auto epilogue = active<Stages>().epilogue;
-  const int64_t grain = round_up(ceil_div(kPieceValues, columns), kEpilogueRows);
+  const int64_t grain = grain_of(chunk.rows, columns, kEpilogueRows);
   parallel_for(chunk.rows, grain, [&](int64_t first, int64_t last) {
     for_each_range(chunk.left_to_cpu, false, first, last, [&](int64_t begin, int64_t end) {
       const void* parts[kMostSegments];

@@ -183,6 +183,7 @@ Buffer::~Buffer() {
 abi::Memory* Buffer::view(int64_t offset, int64_t bytes) {
   const auto found = views_.find({offset, bytes});
   if (found != views_.end()) return found->second;
+  require_descriptors();  // whether a view takes one is unknown
   const std::unique_lock alone(owner_.runtime_.lifecycle_);
   abi::Memory* view = owner_.runtime_.call_.wrap(owner_.handle_, descriptor_, data_, bytes, offset);
   if (!view) throw Fault("cannot allocate a view of NPU memory", kMemoryRemedy, Fault::kExhausted);

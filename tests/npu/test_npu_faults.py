@@ -89,6 +89,16 @@ def test_a_failure_at_any_point_leaves_the_right_answer_and_no_leak(call, scheme
     assert nth > 3
 
 
+@pytest.mark.parametrize("scheme", ["w8a8", "fp16", "w8a16"])
+def test_zeros_from_the_npu_are_noticed_among_rows_of_zeros(scheme):
+    layer, x = packed_linear(64, 96, scheme), torch.zeros(200, 64)
+    x[77] = torch.randn(64)
+    on_npu(layer, x)
+    standin.configure(zero_types=FP16 | INT8)
+    with pytest.warns(npu.NpuWarning, match="wrong result"):
+        assert torch.equal(layer(x), on_cpu(layer, x))
+
+
 def test_a_wrong_type_leaves_the_others_in_use():
     standin.configure(zero_types=FP16)
     x, good = torch.randn(4, 128), packed_linear(128, 128)

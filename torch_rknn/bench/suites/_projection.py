@@ -17,7 +17,7 @@ from torch_rknn.bench import Figure, Options, Result, Skipped, race
 from torch_rknn.compile import backend
 
 _TOKENS = 128
-_TIMED_LAYERS = 2
+_TIMED_LAYERS = 4
 _CORES = 3
 _RUN_MICROSECONDS = 25
 _CACHE_GBPS = 10
@@ -73,21 +73,27 @@ def _terms(standin: ModuleType, model: _Model, scheme: str, quick: bool) -> dict
         compiled = torch.compile(layers, backend=backend, dynamic=False)
         passes["compiled"] = lambda: compiled(inputs_embeds=inputs, use_cache=False)
 
-    def scaled(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-        return {name: t * model.layers / _TIMED_LAYERS for name, t in race(calls, rounds=7).items()}
+    def timed(call: Callable[[], object], paced: bool) -> Callable[[], object]:
+        pace = {"run_us": _RUN_MICROSECONDS, "gops": round(gops), "cache_gbps": _CACHE_GBPS}
+        return lambda: (standin.configure(**(pace if paced else dict.fromkeys(pace, 0))), call())
 
-    host = scaled({"products": lambda: [m(rows[m.in_features]) for m in linears], **passes})
-    standin.configure(run_us=_RUN_MICROSECONDS, gops=round(gops), cache_gbps=_CACHE_GBPS)
-    paced = scaled(passes)
-    standin.configure(run_us=0, gops=0, cache_gbps=0)
-    return {
+    calls = {(mode, paced): timed(call, paced) for mode, call in passes.items() for paced in (True, False)}
+    calls["products", False] = timed(lambda: [m(rows[m.in_features]) for m in linears], False)
+    times = {
+        key: t * model.layers / _TIMED_LAYERS for key, t in race(calls, rounds=5 if quick else 11).items()
+    }
+    terms = {
         "NPU arithmetic and fixed costs (model)": model.layers * (arithmetic + runs),
         "cache syncs and bindings (model)": model.layers * caches,
         "output head (model)": head_seconds,
-        "prologue, epilogue and expansion (this CPU)": host["products"],
-        **{f"other operators, {mode} (this CPU)": host[mode] - host["products"] for mode in passes},
-        **{f"FIRST TOKEN, {mode}": paced[mode] + head_seconds for mode in passes},
+        "prologue, epilogue and expansion (this CPU)": times["products", False],
     }
+    for mode in passes:
+        host, total = times[mode, False], times[mode, True] + head_seconds
+        terms[f"other operators, {mode} (this CPU)"] = host - times["products", False]
+        terms[f"FIRST TOKEN, {mode}"] = total
+        terms[f"FIRST TOKEN, {mode}, on a host half as fast"] = total + host
+    return terms
 
 
 def _zero_layers(model: _Model, scheme: str) -> torch.nn.Module:
