@@ -4,7 +4,7 @@ PYTHON := $(VENV)/bin/python
 TORCH_INDEX ?=
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: build demo test test-arm test-board bench lint format
+.PHONY: build demo test test-arm test-board test-install bench lint format
 
 $(VENV)/ready:
 	python3 -m venv $(VENV)
@@ -29,9 +29,26 @@ test-arm: build
 test-board: build
 	$(PYTHON) -m pytest -q --npu=board
 
+# Installs the last commit in each way, outside the checkout.
+test-install: build
+	TORCH_INDEX=$(TORCH_INDEX) $(PYTHON) -m pytest -q tests/check_install.py
+
 # For example: make bench BENCH="linear --quick --scheme w4a8"
 bench: build
 	$(PYTHON) -m torch_rknn bench --chart build/bench.svg $(BENCH)
+
+# The Debian packages that a target needs, each named by a file of its own. If apt fails, the target goes on:
+# a test then names the missing program, and a benchmark skips the part that needs it.
+CROSS := $(if $(filter aarch64,$(shell uname -m)),,/usr/bin/aarch64-linux-gnu-g++)
+test-arm test-install: $(CROSS) $(if $(CROSS),/usr/bin/qemu-aarch64)
+bench: $(CROSS) /usr/bin/llvm-mca-19 /usr/bin/cmake
+/usr/bin/aarch64-linux-gnu-g++: PACKAGE = g++-aarch64-linux-gnu
+/usr/bin/qemu-aarch64: PACKAGE = qemu-user
+/usr/bin/llvm-mca-19: PACKAGE = llvm-19
+/usr/bin/cmake: PACKAGE = cmake
+APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
+/usr/bin/%:
+	-$(APT) update && $(APT) install --no-install-recommends $(PACKAGE)
 
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 

@@ -54,6 +54,13 @@ def test_raw_operators():
     assert [line.split()[-1] for line in rest[:3]] == ["True"] * 3
 
 
+def test_swapped_llm(folder):
+    with running("swapped_llm.py", "Hi", "--model", folder, "--max-new-tokens", 12) as process:
+        out = output_of(process)
+    assert f"> Hi\n{continuation(load_packed(folder), folder, PROMPT, 12)}\n" in out
+    assert "Prefill:" in out and "Decode:" in out
+
+
 def test_compiled_llm(folder):
     with running("compiled_llm.py", "Hi", "--model", folder) as process:
         answer = output_of(process).split(" tokens per second\n")[3]

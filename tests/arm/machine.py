@@ -1,7 +1,6 @@
 """An aarch64 machine to test on: this one if it is, or else QEMU with a Debian root under build/."""
 
 import functools
-import os
 import platform
 import shlex
 import shutil
@@ -14,7 +13,6 @@ IS_NATIVE = platform.machine() == "aarch64"
 SYSROOT = ROOT / "build" / "sysroot"
 SITE = SYSROOT / "site"
 
-TOOLS = {"qemu-aarch64": "qemu-user", "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu"}
 DEBIAN_PACKAGES = ["python3", "libstdc++6", "libgomp1"]
 # PyPI's last CPU-only torch for aarch64, and the oldest that the extension supports.
 TORCH_WHEELS = ["torch==2.10.0", "accelerate"]
@@ -25,13 +23,6 @@ WHEELS += ["numpy", "tqdm", "transformers>=5.27,<6", "pytest", "expecttest", "hy
 
 def run(*command, **options):
     subprocess.run(command, check=True, **options)
-
-
-def install_tools():
-    if missing := [package for tool, package in TOOLS.items() if not shutil.which(tool)]:
-        apt = ["apt-get", "-qq"] if os.geteuid() == 0 else ["sudo", "apt-get", "-qq"]
-        run(*apt, "update")
-        run(*apt, "install", "--no-install-recommends", *missing)
 
 
 def unpack_debian_packages():
@@ -62,7 +53,6 @@ def install_wheels():
 def prepare():
     if IS_NATIVE:
         return
-    install_tools()
     stamp, contents = SYSROOT / "contents", "\n".join(DEBIAN_PACKAGES + TORCH_WHEELS + WHEELS)
     if not stamp.exists() or stamp.read_text() != contents:
         shutil.rmtree(SYSROOT, ignore_errors=True)
