@@ -3,6 +3,7 @@
 #include "core/rows.h"
 #include "core/scratch.h"
 #include "core/simd.h"
+#include "core/tiles.h"
 
 namespace rknn::npu {
 namespace {
@@ -14,70 +15,12 @@ bool is_finite(const void* halves, int64_t bytes) {
   return reduce_max(carries & 0x80008000) == 0;
 }
 
-// Transposes a square of 16-byte lines. Strides count elements.
-template <class T>
-RKNN_INLINE void transpose_square(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
-  constexpr int kSide = 16 / sizeof(T);
-  using Line = Vector<T, kSide>;
-  Line lines[kSide], mixed[kSide];
-  unroll<kSide>([&](auto i) RKNN_INLINE_LAMBDA { lines[i] = load<Line>(from + i * from_stride); });
-  // Each round of interleaving moves one bit of the line's number into the lane's.
-  unroll<sizeof(T) == 1 ? 4 : 3>([&](auto) RKNN_INLINE_LAMBDA {
-    unroll<kSide>([&](auto i) RKNN_INLINE_LAMBDA {
-      mixed[i] = zip<decltype(i)::value % 2>(lines[i / 2], lines[i / 2 + kSide / 2]);
-    });
-    unroll<kSide>([&](auto i) RKNN_INLINE_LAMBDA { lines[i] = mixed[i]; });
-  });
-  unroll<kSide>([&](auto i) RKNN_INLINE_LAMBDA { store(to + i * to_stride, lines[i]); });
-}
-
-// `stage` for a plain [K, N] matrix of the target's encoding. It goes along the source's rows,
-// each of which is on a page of its own.
-template <class T>
-void stage_transposed(const Weights& source, int64_t first, const Weights& target, int64_t begin,
-                      int64_t end) {
-  constexpr int kSide = 16 / sizeof(T);  // no tile is smaller
-  const Tiling tiling = target.tiling;
-  for (int64_t depth = 0; depth < target.padded_k(); depth += kSide) {
-    uint8_t* tiles = const_cast<uint8_t*>(target.data) + target.native_offset_bytes(0, depth);
-    const int64_t tile_row_bytes =
-        target.native_offset_bytes(tiling.n, depth) - target.native_offset_bytes(0, depth);
-    const int64_t channel_bytes = tile_row_bytes / tiling.n;
-    for (int64_t channel = begin; channel < end; channel += kSide) {
-      const int64_t inside = channel & (tiling.n - 1);
-      T* to = reinterpret_cast<T*>(tiles + (channel - inside) * channel_bytes) + inside * tiling.k;
-      const T* from =
-          reinterpret_cast<const T*>(source.data) + depth * source.k_stride + first + channel;
-      const int64_t rows = source.k - depth, columns = source.n - first - channel;
-      if (rows >= kSide && columns >= kSide) {
-        transpose_square(from, source.k_stride, to, tiling.k);
-        continue;
-      }
-      T edge[kSide][kSide] = {};
-      for (int64_t row = 0; row < min<int64_t>(rows, kSide) && columns > 0; ++row)
-        std::memcpy(edge[row], from + row * source.k_stride,
-                    min<int64_t>(columns, kSide) * sizeof(T));
-      transpose_square(edge[0], kSide, to, tiling.k);
-    }
-  }
-}
-
 // Channels [first, first + n) of stepped weights, as weights of their own.
 Weights stepped_slice(Weights weights, int64_t first, int64_t n) {
   weights.steps += weights.step_offset(first, 0);
   weights.data += 16 * weights.step_offset(first, 0);
   weights.n = n;
   return weights;
-}
-
-bool is_transposed(const Weights& source) { return !source.is_packed() && source.k_stride != 1; }
-
-// One channel, padded with zeros: fp16 if the source is, else int8.
-void read_padded(const Weights& source, int64_t channel, uint8_t* values) {
-  if (source.is_packed()) return read_channel(source, channel, values, nullptr);
-  const int64_t bytes = channel < source.n ? source.bytes_of(source.k) : 0;
-  if (bytes) std::memcpy(values, source.data + source.bytes_of(channel * source.n_stride), bytes);
-  std::memset(values + bytes, 0, source.bytes_of(source.padded_k()) - bytes);
 }
 
 // Calls visit(a segment's first k, where channels [begin, end) start in it, their bytes).
@@ -90,6 +33,22 @@ void for_each_segment(const Weights& weights, int64_t begin, int64_t end, Visit 
   }
 }
 
+void tile_plain(const Weights& source, int64_t first, const Weights& target, int64_t begin,
+                int64_t end) {
+  const int64_t channel = first + begin, size = source.bytes_of(1);
+  for_each_segment(target, begin, end, [&](int64_t depth, uint8_t* to, int64_t bytes) {
+    const int64_t n = end - begin, k = bytes / size / n;
+    const int64_t corner = channel * source.n_stride + depth * source.k_stride;
+    const Plain from{const_cast<uint8_t*>(source.data) + corner * size,
+                     size,
+                     min(n, source.n - channel),
+                     min(k, source.k - depth),
+                     source.n_stride,
+                     source.k_stride};
+    active<Tiler>().to_tiles(from, {to, n, k, target.tiling.n, target.tiling.k, 0, false}, {});
+  });
+}
+
 void convert(const Weights& source, int64_t first, const Weights& target, int64_t begin,
              int64_t end) {
   const int64_t k = source.padded_k();
@@ -97,9 +56,8 @@ void convert(const Weights& source, int64_t first, const Weights& target, int64_
   const bool halves = source.encoding == Encoding::kFloat16;
   if (stepped && target.encoding == Encoding::kInt8)
     return expand_stepped(stepped_slice(source, first, target.n), begin, end, target);
-  if (is_transposed(source) && source.encoding == target.encoding)
-    return (halves ? stage_transposed<int16_t> : stage_transposed<int8_t>)(source, first, target,
-                                                                           begin, end);
+  if (!source.is_packed() && source.encoding == target.encoding)
+    return tile_plain(source, first, target, begin, end);
   // Whole tiles are contiguous within each segment. Those of int4 can be wider than the range.
   if (source.encoding == target.encoding && source.tiling == target.tiling &&
       target.tiling.n <= kBlockN) {
@@ -110,7 +68,7 @@ void convert(const Weights& source, int64_t first, const Weights& target, int64_
 
   // The rest go a channel at a time. Sources that are slow to read so first become int8 tiles.
   thread_local Scratch tile_scratch, row_scratch;
-  const bool indirect = stepped || is_transposed(source);
+  const bool indirect = stepped || !source.is_packed();
   const Weights block{.n = kBlockN,
                       .k = source.k,
                       .data = indirect ? tile_scratch.get<uint8_t>(kBlockN * k) : nullptr,
@@ -123,7 +81,8 @@ void convert(const Weights& source, int64_t first, const Weights& target, int64_
   writable.payload = const_cast<uint8_t*>(target.data);
   for (int64_t channel = begin; channel < end; ++channel) {
     if (indirect && channel % kBlockN == 0) convert(source, first + channel, block, 0, kBlockN);
-    read_padded(indirect ? block : source, indirect ? channel % kBlockN : first + channel, values);
+    read_channel(indirect ? block : source, indirect ? channel % kBlockN : first + channel, values,
+                 nullptr);
     for (int64_t i = 0; widens && i < k; i += kLanes)
       store_floats(widened + i, load_floats(reinterpret_cast<const int8_t*>(values) + i));
     write_channel(writable, channel, widens ? static_cast<void*>(widened) : values, nullptr);

@@ -8,6 +8,7 @@
 
 #include "core/threads.h"
 #include "cpu/driver.h"
+#include "npu/chooser.h"
 #include "npu/device.h"
 
 namespace rknn::npu {
@@ -98,7 +99,7 @@ Corrections measure(Device& device, const Gemm& like, const Route& route) {
 
   const std::vector<float> input(Correction::kManyRows * header.k);
   std::vector<float> output(Correction::kManyRows * header.n);
-  const auto ratios = [&](int64_t rows) {
+  const auto ratios = [&](int64_t rows) -> Times {
     const Gemm gemm = linear_gemm(packed, rows, {input.data(), DType::kFloat32, header.k},
                                   {output.data(), DType::kFloat32, header.n});
     const Product product = device.route(gemm);
@@ -109,10 +110,10 @@ Corrections measure(Device& device, const Gemm& like, const Route& route) {
       Progress done;
       device.run({&product, 1}, done);
     });
-    return std::pair(cpu / model.cpu, npu / model.npu());
+    return {cpu / model.cpu, npu / model.npu()};
   };
   const auto one = ratios(1), many = ratios(Correction::kManyRows);
-  return {{one.first, many.first}, {one.second, many.second}};
+  return {{one.cpu, many.cpu}, {one.npu, many.npu}};
 }
 
 }  // namespace rknn::npu

@@ -6,6 +6,7 @@ from engines import on_cpu, on_npu
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_rknn
+from torch_rknn.generation import Generator
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -26,3 +27,12 @@ def test_the_same_tokens_and_logits(scheme):
     assert "Paris" in tokenizer.decode(actual.sequences[0])
     assert torch.equal(actual.sequences, expected.sequences)
     assert torch.equal(torch.stack(actual.logits), torch.stack(expected.logits))
+
+    generator, ids = Generator(model), prompt["input_ids"][0].tolist()
+
+    def compiled_tokens():
+        generator.reset()
+        return list(generator.stream(ids, 12))
+
+    tokens = on_cpu(compiled_tokens)
+    assert "Paris" in tokenizer.decode(tokens) and on_npu(compiled_tokens) == tokens

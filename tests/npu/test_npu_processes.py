@@ -17,7 +17,6 @@ import torch
 from engines import assert_same_bits, on_cpu, on_npu
 from layer_checks import SCHEMES, packed_linear
 from on_npu import DRIVER, NODE, made_up_machine
-from tiny_models import tiny_model
 
 import torch_rknn
 from torch_rknn import npu
@@ -41,6 +40,8 @@ def in_new_processes(*calls):
 
 
 def prompts_under_a_limit(hard_limit):
+    from tiny_models import tiny_model  # here, so that other processes need not import transformers
+
     torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard_limit))
     sizes = {"hidden_size": 96, "intermediate_size": 96, "num_attention_heads": 2, "head_dim": 48}
