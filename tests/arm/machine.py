@@ -18,7 +18,7 @@ DEBIAN_PACKAGES = ["python3", "libstdc++6", "libgomp1"]
 TORCH_WHEELS = ["torch==2.10.0", "accelerate"]
 # pip would pick those two's dependencies for x86, CUDA among them, so they are named here.
 WHEELS = ["filelock", "fsspec", "jinja2", "networkx", "psutil", "sympy", "typing-extensions"]
-WHEELS += ["numpy", "tqdm", "transformers>=5.27,<6", "pytest", "expecttest", "hypothesis"]
+WHEELS += ["numpy", "tqdm", "greenlet", "transformers>=5.27,<6", "pytest", "expecttest", "hypothesis"]
 
 
 def run(*command, **options):
