@@ -1,9 +1,10 @@
-"""A token loop for causal language models, without the cost of `generate` and of Dynamo's guards."""
+"""A token loop for causal language models, without the costs of `generate` and of Dynamo."""
 
 import inspect
 import itertools
+import logging
+import operator
 import time
-import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_rknn.compile import backend
-from torch_rknn.kv_cache import GrowingCache
+from torch_rknn.compile.tracing import Trace, Untraceable
+from torch_rknn.kv_cache import Memory, cache_over
 from torch_rknn.sampling import Sampling
 
 __all__ = ["Generator", "Rates", "Sampling"]
 
 _PREFILL_CHUNK = 512  # tokens at once, which bounds the activations' memory
 _GREEDY = Sampling()
-_serial = itertools.count()
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -45,48 +46,59 @@ class Rates:
         return self.decode_steps / self.decode_seconds if self.decode_steps else 0.0
 
 
-def _forward(model: Any, ids: Tensor, cache: Any, extras: dict[str, Any]) -> Tensor:
-    return model(input_ids=ids, cache=cache, use_cache=True, **extras).logits[0, -1].float()
+def _state_of(model: torch.nn.Module) -> list[Any]:
+    """All that a trace takes for granted. Tensors may change their values, but not their layout."""
+    state: list[Any] = []
+    for module in model.modules():
+        attributes = vars(module)
+        state += type(module), *attributes.values(), *module._modules.values()
+        state += *module._parameters.values(), *module._buffers.values()
+    return state
 
 
-class _CompiledForward:
-    """`_forward` under torch.compile, remembering the graphs that the latest call ran."""
+def _layouts_of(state: list[Any]) -> list[Any]:
+    return [(x.dtype, x.shape, x.stride()) if isinstance(x, Tensor) else None for x in state]
 
-    def __init__(self) -> None:
+
+class _TracedForward:
+    """Runs `forward(ids, filled, *memory)` from traces: usually one for prompts and one for single tokens."""
+
+    def __init__(self, model: torch.nn.Module, forward: Callable[..., Tensor]) -> None:
         self.compile_seconds = 0.0
-        self._compiled = False
-        self._calls: list[tuple[Callable[..., Any], tuple[Any, ...], Any, float]] = []
-        # Dynamo keeps graphs, and counts them against its limit, by code object.
-        code = _forward.__code__.replace(co_name=f"forward_{next(_serial)}")
-        self._forward = torch.compile(types.FunctionType(code, globals()), backend=self._backend)
+        self._model, self._forward = model, forward
+        self._state: list[Any] = []
+        self._layouts: list[Any] = []
+        self._traces: list[Trace] = []
+        self._is_traceable = self._has_hooks = False
+        self._latest: tuple[dict[str, int], Trace | None] = ({}, None)
 
-    def _backend(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        run = backend(graph, inputs)
-        self._compiled = True
+    def follow_model(self) -> None:
+        state = _state_of(self._model)
+        layouts = _layouts_of(state)
+        if layouts != self._layouts or not all(map(operator.is_, state, self._state)):
+            self._state, self._layouts, self._traces, self._is_traceable = state, layouts, [], True
+        self._latest = ({}, None)
+        self._has_hooks = any(m._forward_hooks or m._forward_pre_hooks for m in self._model.modules())
 
-        def recorded(*args: Any) -> Any:
-            start = time.perf_counter()
-            outputs = run(*args)
-            self._calls.append((run, args, outputs, time.perf_counter() - start))
-            return outputs
+    def __call__(self, ids: Tensor, filled: Tensor, *memory: Tensor) -> Tensor:
+        sizes = {"capacity": memory[0].shape[2]} | ({"length": ids.shape[1]} if ids.shape[1] > 1 else {})
+        if sizes != self._latest[0] and self._is_traceable and not self._has_hooks:
+            known = next((trace for trace in self._traces if trace.fits(sizes)), None)
+            self._latest = sizes, known or self._trace(sizes, ids, filled, *memory)
+        trace = self._latest[1]
+        return trace(sizes, ids, filled, *memory) if trace else self._forward(ids, filled, *memory)
 
-        return recorded
-
-    def __call__(self, *args: Any) -> Tensor:
-        self._compiled, self._calls = False, []
+    def _trace(self, sizes: dict[str, int], *tensors: Tensor) -> Trace | None:
+        shapes: list[Any] = [(1, "length" if "length" in sizes else 1), ()]
+        shapes += [(*tensor.shape[:2], "capacity", tensor.shape[3]) for tensor in tensors[2:]]
         start = time.perf_counter()
-        logits = self._forward(*args)
-        if self._compiled:
-            self.compile_seconds += time.perf_counter() - start - sum(call[3] for call in self._calls)
-        return logits
-
-    def shortcut(self, ids: Tensor, logits: Tensor) -> Callable[[], Tensor] | None:
-        """Repeats the latest call on the same tensors, if it was one graph from `ids` to `logits`."""
-        if len(self._calls) != 1:
-            return None
-        run, args, outputs, _ = self._calls[0]
-        is_whole = any(arg is ids for arg in args) and len(outputs) == 1 and outputs[0] is logits
-        return (lambda: run(*args)[0]) if is_whole else None
+        try:
+            self._traces.append(Trace(self._model, self._forward, tensors, shapes, sizes))
+        except Untraceable as error:
+            _log.warning("%s runs uncompiled: %s", type(self._model).__name__, error)
+            self._is_traceable = False
+        self.compile_seconds += time.perf_counter() - start
+        return self._traces[-1] if self._is_traceable else None
 
 
 class Generator:
@@ -103,14 +115,13 @@ class Generator:
         self.rates = Rates()
         keeps_last = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._extras = {"logits_to_keep": 1} if keeps_last else {}
-        self._token = torch.zeros(1, 1, dtype=torch.int64)
+        self._token, self._filled = torch.zeros(1, 1, dtype=torch.int64), torch.tensor(0)
         with torch.no_grad():
             probe = model(input_ids=self._token, use_cache=True).get("cache")
-        is_plain = model._can_compile_fullgraph and GrowingCache.can_replace(probe)
-        self._cache = GrowingCache(probe) if is_plain else None
-        self._compiled = _CompiledForward() if compile and is_plain else None
+        is_plain = model._can_compile_fullgraph and Memory.can_replace(probe)
+        self._memory = Memory(probe) if is_plain else None
+        self._compiled = _TracedForward(model, self._forward) if compile and is_plain else None
         self._own_cache: Any = None
-        self._shortcut: Callable[[], Tensor] | None = None
         self._seen: list[int] = []
 
     def reset(self) -> None:
@@ -164,12 +175,14 @@ class Generator:
         return self._compiled.compile_seconds if self._compiled else 0.0
 
     def _prefill(self, prompt: list[int]) -> Tensor:
-        reusable = zip(self._seen if self._cache is not None else [], prompt[:-1], strict=False)
+        reusable = zip(self._seen if self._memory else [], prompt[:-1], strict=False)
         start = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], reusable))
-        self._seen, self._own_cache, self._shortcut = prompt[:start], None, None
+        self._seen, self._own_cache = prompt[:start], None
+        if self._compiled:
+            self._compiled.follow_model()
         chunk = len(prompt)
-        if self._cache is not None:
-            self._cache.reserve(len(prompt))
+        if self._memory:
+            self._memory.reserve(len(prompt))
             chunk = _PREFILL_CHUNK
         for first in range(start, len(prompt), chunk):
             logits = self._advance(prompt[first : first + chunk])
@@ -178,23 +191,17 @@ class Generator:
 
     def _advance(self, tokens: list[int]) -> Tensor:
         """The logits that follow `tokens`, which join the cache."""
-        ids = self._token.fill_(tokens[0]) if len(tokens) == 1 else torch.tensor([tokens])
-        if self._cache is None:
+        ids = torch.tensor([tokens]) if len(tokens) > 1 else self._token.fill_(tokens[0])
+        if self._memory is None:
             outputs = self.model(input_ids=ids, cache=self._own_cache, use_cache=True, **self._extras)
             self._own_cache = outputs["cache"]
             return outputs.logits[0, -1].float()
-        if self._cache.reserve(len(self._seen) + len(tokens)):
-            self._shortcut = None
-        self._cache.filled.fill_(len(self._seen))
-        if self._shortcut:
-            logits = self._shortcut()
-        elif not self._compiled:
-            logits = _forward(self.model, ids, self._cache, self._extras)
-        else:
-            # The guards are checked here, so once in each stream and whenever the cache has moved.
-            if ids is not self._token:
-                torch._dynamo.maybe_mark_dynamic(ids, 1)
-            logits = self._compiled(self.model, ids, self._cache, self._extras)
-            self._shortcut = self._compiled.shortcut(self._token, logits)
+        self._memory.reserve(len(self._seen) + len(tokens))
+        forward = self._compiled or self._forward
+        logits = forward(ids, self._filled.fill_(len(self._seen)), *self._memory.tensors)
         self._seen += tokens
         return logits
+
+    def _forward(self, ids: Tensor, filled: Tensor, *memory: Tensor) -> Tensor:
+        outputs = self.model(input_ids=ids, cache=cache_over(filled, memory), use_cache=True, **self._extras)
+        return outputs.logits[0, -1].float()

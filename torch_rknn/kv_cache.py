@@ -1,23 +1,13 @@
-"""The token loop's cache: one tensor for all layers, so that a graph has one dynamic size and can grow."""
+"""The token loop's cache: a static one that grows, and that the model sees only through tensors."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
-
-class _Block(NamedTuple):
-    """Keys or values of one layer. Their [1, heads, capacity, width] lie in these rows of the memory."""
-
-    first_row: int
-    heads: int
-    width: int
-
-    def of(self, memory: Tensor) -> Tensor:
-        rows = memory[self.first_row : self.first_row + self.heads * self.width]
-        return rows.view(1, self.heads, memory.shape[1], self.width)
+_SPARE_POSITIONS = 256
 
 
 class _Layer(StaticLayer):
@@ -25,58 +15,49 @@ class _Layer(StaticLayer):
 
     is_initialized = True
 
-    def __init__(self, cache: "GrowingCache", keys: _Block, values: _Block) -> None:
-        self._cache, self._keys, self._values = cache, keys, values
+    def __init__(self, filled: Tensor, keys: Tensor, values: Tensor) -> None:
+        self._filled, self.keys, self.values = filled, keys, values
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        positions = torch.arange(key_states.shape[2]) + self._cache.filled
-        keys, values = self._keys.of(self._cache.memory), self._values.of(self._cache.memory)
-        return keys.index_copy_(2, positions, key_states), values.index_copy_(2, positions, value_states)
+        positions = torch.arange(key_states.shape[2]) + self._filled
+        keys = self.keys.index_copy_(2, positions, key_states)
+        return keys, self.values.index_copy_(2, positions, value_states)
 
     def get_seq_length(self) -> Any:
-        return self._cache.filled
+        return self._filled
 
     def get_max_length(self) -> int:
-        return self._cache.memory.shape[1]
+        return self.keys.shape[2]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_max_length(), 0
 
 
-class GrowingCache(Cache):
-    """For one sequence. The model writes from position `filled` on, which the caller sets."""
+def cache_over(filled: Tensor, tensors: Sequence[Tensor]) -> Cache:
+    """A cache on a `Memory`'s tensors, which the model writes from position `filled` on."""
+    return Cache(layers=[_Layer(filled, *pair) for pair in zip(tensors[::2], tensors[1::2], strict=True)])
+
+
+class Memory:
+    """Each layer's keys and values for one sequence, as [1, heads, capacity, width]."""
 
     def __init__(self, like: Cache) -> None:
         """`like` is a cache that the model has filled, and that `can_replace` accepts."""
-        self._blocks: list[_Block] = []
-        rows = 0
-        for tensor in _tensors_of(like):
-            self._blocks.append(_Block(rows, tensor.shape[1], tensor.shape[3]))
-            rows += tensor.shape[1] * tensor.shape[3]
-        self.memory = torch.zeros(rows, 0, dtype=tensor.dtype)
-        self.filled = torch.tensor(0)
-        pairs = zip(self._blocks[::2], self._blocks[1::2], strict=True)
-        super().__init__(layers=[_Layer(self, keys, values) for keys, values in pairs])
+        self.tensors = [tensor[:, :, :0] for layer in like.layers for tensor in (layer.keys, layer.values)]
+        self.capacity = 0
 
     @staticmethod
     def can_replace(cache: Any) -> bool:
         layers = getattr(cache, "layers", [])
         plain = (type(x) in (DynamicLayer, DynamicSlidingWindowLayer) and x.is_initialized for x in layers)
-        return all(plain) and len({tensor.dtype for tensor in _tensors_of(cache)} if layers else ()) == 1
+        return bool(layers) and all(plain)
 
-    def reserve(self, length: int) -> bool:
-        """Makes room for `length` positions. Returns whether the memory moved."""
-        old, capacity = self.memory, self.memory.shape[1]
-        if length <= capacity:
-            return False
-        self.memory = old.new_zeros(old.shape[0], max(length + 256, capacity * 3 // 2))
-        for block in self._blocks:
-            block.of(self.memory)[:, :, :capacity] = block.of(old)
-        torch._dynamo.maybe_mark_dynamic(self.memory, 1)
-        return True
-
-
-def _tensors_of(cache: Any) -> Sequence[Tensor]:
-    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+    def reserve(self, length: int) -> None:
+        if length <= self.capacity:
+            return
+        capacity = max(length + _SPARE_POSITIONS, self.capacity * 3 // 2)
+        for index, old in enumerate(self.tensors):  # one at a time, so that growing needs little more memory
+            self.tensors[index] = torch.nn.functional.pad(old, (0, 0, 0, capacity - old.shape[2])).contiguous()
+        self.capacity = capacity

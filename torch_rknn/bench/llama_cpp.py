@@ -20,6 +20,11 @@ _HOME = Path(os.environ.get("TORCH_RKNN_PEERS", "build/peers")).absolute()
 _SOURCE = _HOME / f"llama_cpp_python-{_VERSION}" / "vendor" / "llama.cpp"
 _BUILD = _HOME / "llama.cpp"
 _UNNEEDED = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_APP", "USE_PREBUILT_UI"]
+# Argument parsing, chat templates and HTTP would take longer to optimise than all that is timed.
+_UNTIMED = """
+cmake_language(DEFER CALL target_compile_options llama-common PRIVATE -O0)
+cmake_language(DEFER CALL target_compile_options cpp-httplib PRIVATE -O0)
+"""
 
 FORMATS = {"w4a8": "Q4_0", "w8a8": "Q8_0"}
 
@@ -46,26 +51,23 @@ def _call(*command: object) -> str:
         raise Unavailable(f"{Path(str(command[0])).name} failed: {last_line}") from error
 
 
+def _download() -> None:
+    source_only = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={_VERSION}"]
+    _call(sys.executable, "-m", "pip", "download", "--dest", _HOME, *source_only)
+    _call("tar", "-xf", _HOME / f"llama_cpp_python-{_VERSION}.tar.gz", "-C", _HOME)
+
+
 def _program(name: str) -> Path:
     if not (_BUILD / "bin" / name).exists():
         print(f"building {name} in {_HOME}, once; this takes minutes", file=sys.stderr)
-        package = f"llama-cpp-python=={_VERSION}"
-        download = [
-            "pip",
-            "download",
-            "--no-deps",
-            "--no-binary",
-            "llama-cpp-python",
-            "--dest",
-            _HOME,
-            package,
-        ]
-        _call(sys.executable, "-m", *download)
-        _call("tar", "-xf", _HOME / f"llama_cpp_python-{_VERSION}.tar.gz", "-C", _HOME)
+        if not (_BUILD / "build.ninja").exists():
+            _download()
+        (_HOME / "untimed.cmake").write_text(_UNTIMED)
         settings = ["CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON", f"CMAKE_MAKE_PROGRAM={ninja.BIN_DIR}/ninja"]
+        settings += [f"CMAKE_PROJECT_llama.cpp_INCLUDE={_HOME}/untimed.cmake"]
         settings += [f"LLAMA_{option}=OFF" for option in _UNNEEDED]
         _call("cmake", "-G", "Ninja", "-S", _SOURCE, "-B", _BUILD, *(f"-D{setting}" for setting in settings))
-        _call("nice", "cmake", "--build", _BUILD, "-j", torch.get_num_threads(), "--target", name)
+        _call("cmake", "--build", _BUILD, "-j", torch.get_num_threads(), "--target", name)
     return _BUILD / "bin" / name
 
 

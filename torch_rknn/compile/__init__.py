@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_rknn.compile.assembly import Assembly, Summary
+from torch_rknn.compile.lowering import CHANGES_METADATA
 from torch_rknn.compile.partition import Partition
 from torch_rknn.compile.weights import refresh
 from torch_rknn.schemes import find_scheme
@@ -23,9 +24,6 @@ summaries: deque[Summary] = deque(maxlen=64)
 """What became of the latest graphs, oldest first."""
 
 _DEFAULTS = {"scheme": "fp16", "fuse": True}
-# After one of these, the example value of an earlier node no longer describes it.
-_CHANGES_METADATA = {"set_", "resize_", "resize_as_", "as_strided_", "t_", "transpose_", "swapaxes_"}
-_CHANGES_METADATA |= {"swapdims_", "squeeze_", "unsqueeze_", "requires_grad_", "detach_", "_make_dual"}
 _warned = WeakIdKeyDictionary()
 
 
@@ -58,7 +56,7 @@ def _is_subclass(value: Any) -> bool:
 
 def _changes_metadata(node: Node) -> bool:
     name = getattr(node.target, "__name__", node.target)
-    return node.op.startswith("call") and (name in _CHANGES_METADATA or node.kwargs.get("out") is not None)
+    return node.op.startswith("call") and (name in CHANGES_METADATA or node.kwargs.get("out") is not None)
 
 
 def _warn_of_gradients(weights: Sequence[torch.Tensor]) -> None:

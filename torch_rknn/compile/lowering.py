@@ -26,6 +26,9 @@ VIEWS = COPIES | {"view", "view_as", "expand", "expand_as", "transpose", "permut
 VIEWS |= {"getitem", "getattr", "select", "narrow", "squeeze", "unsqueeze", "unflatten", "detach"}
 VIEWS |= {"split", "chunk", "unbind", "dropout"}
 FACTORIES = {"tensor", "zeros", "ones", "full", "empty"}
+# After one of these, the example value of an earlier node no longer describes it.
+CHANGES_METADATA = {"set_", "resize_", "resize_as_", "as_strided_", "t_", "transpose_", "swapaxes_"}
+CHANGES_METADATA |= {"swapdims_", "squeeze_", "unsqueeze_", "requires_grad_", "detach_", "_make_dual"}
 
 _UNARY = {
     name: Function[name.upper()] for name in ["neg", "square", "rsqrt", "sigmoid", "tanh", "sin", "cos"]
