@@ -4,9 +4,11 @@
 
 namespace rknn {
 
-void run(std::span<const Gemm> gemms) {
+bool run(std::span<const Gemm> gemms) {
   npu::Progress done;
-  if (!npu::run(gemms, done)) npu::finish_on_cpu(gemms, done);
+  if (npu::run(gemms, done)) return true;
+  npu::finish_on_cpu(gemms, done);
+  return false;
 }
 
 Choice choose_engine(const Gemm& gemm, const Chip& chip) {

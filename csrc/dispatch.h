@@ -9,7 +9,8 @@
 namespace rknn {
 
 // The products are independent, `follows_previous` aside, and share their parallel regions.
-void run(std::span<const Gemm> gemms);
+// Returns whether the NPU did it all.
+bool run(std::span<const Gemm> gemms);
 
 struct Choice {
   bool npu;

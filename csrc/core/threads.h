@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 
 #include "core/topology.h"
 
@@ -36,6 +37,14 @@ void run_workers(int count, const Worker& worker) {
   run_workers(
       count, [](const void* context) { (*static_cast<const Worker*>(context))(); }, &worker);
 }
+
+// Runs `lead` on one thread, while the others stay at hand for the workers that it starts. That is
+// for many short regions: none pays the pool's barriers, or waits for a thread that has lost its
+// core. A helper with nothing to do calls idle(helper, is_needed), where `helper` counts from 1,
+// and which must return soon after is_needed() turns true. Its own max_workers() is the leader's.
+using IsNeeded = std::function<bool()>;
+void run_as_team(const std::function<void()>& lead,
+                 const std::function<void(int, const IsNeeded&)>& idle);
 
 // Calls body(begin, end) on pieces of [0, count) that are `grain` long, the last excepted.
 template <class Body>

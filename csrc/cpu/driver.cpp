@@ -11,6 +11,7 @@
 
 #include "core/scratch.h"
 #include "core/threads.h"
+#include "cpu/blocks.h"
 #include "cpu/product.h"
 
 namespace rknn::cpu {
@@ -19,6 +20,7 @@ namespace {
 constexpr int64_t kWorkPerWorker = 1 << 19;  // multiply-adds that outweigh waking a thread
 constexpr int64_t kStreamingRows = 8;        // reading a weight costs about as much as this many
 constexpr int64_t kPrivateRows = 4;  // so few rows are cheaper to prepare again than to await
+constexpr int64_t kPrefetchBytes = 384 << 10;  // most of a Cortex-A76's L2
 constexpr int64_t kTasksPerWorker = 4;
 
 struct alignas(64) Counter {
@@ -47,6 +49,36 @@ class Schedule {
     if (jobs_.empty()) return;
     plan_tasks();
     run_workers(workers_, [this] { work(); });
+  }
+
+  void prefetch(std::span<const Gemm> gemms, int worker, const IsNeeded& is_needed) {
+    plan_jobs(gemms);
+    if (jobs_.empty()) return;
+    plan_tasks();
+    if (worker >= workers_) return;
+    int64_t budget = kPrefetchBytes;
+    const auto fetch = [&](const void* data, int64_t bytes) {
+      for (int64_t i = 0; data && i < bytes; i += 64, budget -= 64) {
+        if (budget <= 0 || (i % 1024 == 0 && is_needed())) return void(budget = 0);
+        __builtin_prefetch(static_cast<const char*>(data) + i, 0, 2);
+      }
+    };
+    const int64_t first = stretch_start(worker), end = stretch_start(worker + 1);
+    for (int64_t task = first; task < end && budget > 0; ++task) {
+      const Job& job = job_of(task);
+      const int64_t column = (task - job.first_task) * job.task_columns;
+      const int64_t columns = std::min(job.task_columns, job.n - column);
+      for (const Product& product : products_of(job)) {
+        const Gemm& gemm = product.gemm();
+        const Weights& weights = gemm.weights;
+        if (task == first) fetch(gemm.prologue.scales, 4 * weights.k);
+        if (gemm.epilogue.scales) fetch(gemm.epilogue.scales + column, 4 * columns);
+        const Block block = locate(weights, column, 0);
+        const int64_t values = columns * stretch_end(weights, 0);
+        fetch(block.steps, values / kGroupK);
+        fetch(block.data, weights.bytes_of(values));
+      }
+    }
   }
 
  private:
@@ -177,6 +209,11 @@ class Schedule {
 void run(std::span<const Gemm> gemms) {
   thread_local Schedule schedule;  // kept for its memory
   schedule.run(gemms);
+}
+
+void prefetch(std::span<const Gemm> gemms, int worker, const IsNeeded& is_needed) {
+  thread_local Schedule schedule;
+  schedule.prefetch(gemms, worker, is_needed);
 }
 
 }  // namespace rknn::cpu

@@ -15,6 +15,8 @@ class Product {
   // How many rows of `gemm` one Product should take at most.
   static int64_t max_rows(const Gemm& gemm);
 
+  const Gemm& gemm() const { return *gemm_; }
+
   // How many columns one call of `compute` should take, given time for that many.
   int64_t best_columns() const;
 

@@ -65,16 +65,19 @@ void attend_by_rows(const Attention& attention, const AttentionKernels& kernels,
 void attend_by_keys(const Attention& attention, const AttentionKernels& kernels, int64_t groups) {
   const Visible span = visible_to_any(attention);
   const int64_t keys = std::max<int64_t>(span.end - span.begin, 0);
-  const int64_t chunks = ceil_div(keys, kChunkKeys);
+  // An even number of equal chunks, as an odd number of key heads would leave a worker waiting.
+  const int64_t parts = keys > kChunkKeys / 4 ? round_up(ceil_div(keys, kChunkKeys), 2) : 1;
+  const int64_t length = std::max<int64_t>(round_up(ceil_div(keys, parts), 16), 16);
+  const int64_t chunks = ceil_div(keys, length);
   const int64_t floats = attention.rows() * partial_floats(attention.value.width());
   thread_local Scratch scratch;
   float* partials = scratch.get<float>(groups * chunks * floats);
-  const int64_t work = std::min(keys, kChunkKeys) * attention.rows() * attention.key.width();
+  const int64_t work = length * attention.rows() * attention.key.width();
   parallel_for(groups * chunks, ceil_div(kGrain, work + 1), [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t first = span.begin + task % chunks * kChunkKeys;
+      const int64_t first = span.begin + task % chunks * length;
       kernels.attend_chunk(head_group(attention, task / chunks), first,
-                           std::min(kChunkKeys, span.end - first), partials + task * floats);
+                           std::min(length, span.end - first), partials + task * floats);
     }
   });
   for (int64_t group = 0; group < groups; ++group)

@@ -295,12 +295,12 @@ RKNN_INLINE void prefetch(const HeadGroup& group, const Operand& cache, int64_t 
   const int64_t bytes = size_of(cache.element);
   for (int64_t key = 0; key < count; ++key) {
     for (int64_t i = 0; i < cache.width() * bytes; i += 64)
-      __builtin_prefetch(start + key * cache.strides[2] * bytes + i);
+      __builtin_prefetch(start + key * cache.strides[2] * bytes + i, 0, 2);
   }
 }
 
 void attend_chunk(const HeadGroup& group, int64_t first, int64_t count, float* partials) {
-  constexpr int64_t kStep = 16, kAhead = 2 * kStep;
+  constexpr int64_t kStep = 16, kAhead = 3 * kStep;
   const Attention& attention = group.attention;
   const int64_t rows = attention.rows(), depth = round_up(attention.key.width(), kLanes);
   const int64_t width = round_up(attention.value.width(), kLanes);
@@ -309,7 +309,8 @@ void attend_chunk(const HeadGroup& group, int64_t first, int64_t count, float* p
   float* scores = queries + rows * depth;
   float* spare = scores + rows * kChunkKeys;
   // Positions from `count` on stand for the values, which are read after the keys.
-  const auto fetch = [&](int64_t begin, int64_t end) {
+  // Inlined, as GCC drops calls of a function that only prefetches.
+  const auto fetch = [&](int64_t begin, int64_t end) RKNN_INLINE_LAMBDA {
     prefetch(group, attention.key, first + min(begin, count), min(end, count) - begin);
     begin = max(begin, count);
     prefetch(group, attention.value, first + min(begin - count, count),

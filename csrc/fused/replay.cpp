@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "core/threads.h"
+#include "cpu/driver.h"
 #include "dispatch.h"
 #include "fused/operators.h"
 
@@ -12,13 +14,13 @@ enum class Opcode { kMap, kNorm, kRotary, kCacheWrite, kAttention, kProduct };
 
 // A product's mode is its Activation plus these.
 constexpr int64_t kFollowsPrevious = 16, kJoinsNext = 32, kEndsInRelu = 64;
+constexpr int64_t kStreamingRows = 32;
 
 class Reader {
  public:
-  Reader(std::span<const int64_t> program, const int64_t* table)
-      : next_(program.begin()), end_(program.end()), table_(table) {}
+  Reader(const int64_t* start, const int64_t* table) : next_(start), table_(table) {}
 
-  bool done() const { return next_ == end_; }
+  const int64_t* position() const { return next_; }
 
   int64_t word() {
     const int64_t value = *next_++;
@@ -45,7 +47,7 @@ class Reader {
   }
 
  private:
-  std::span<const int64_t>::iterator next_, end_;
+  const int64_t* next_;
   const int64_t* table_;
 };
 
@@ -71,44 +73,96 @@ Gemm read_product(Reader& reader, int64_t mode) {
   return gemm;
 }
 
-}  // namespace
-
-void replay(std::span<const int64_t> program, const int64_t* table) {
+// The products that run at once, from after the first one's opcode.
+std::span<const Gemm> read_products(Reader& reader) {
   thread_local std::vector<Gemm> gemms;
   gemms.clear();
-  Reader reader(program, table);
-  const auto next = [&] { return reader.operand(); };  // braces evaluate these in order
-  while (!reader.done()) {
-    const auto opcode = Opcode(reader.word());
+  while (true) {
+    const int64_t mode = reader.word();
+    gemms.push_back(read_product(reader, mode));
+    if (!(mode & kJoinsNext)) return gemms;
+    reader.word();
+  }
+}
+
+class Replay {
+ public:
+  Replay(std::span<const int64_t> program, const int64_t* table)
+      : end_(program.data() + program.size()), table_(table), start_(program.data()) {}
+
+  // Whether the products have so few rows that reading their weights is the cost.
+  bool streams() const {
+    const int64_t* first = products_from(start_);
+    if (first == end_) return false;
+    Reader reader(first + 2, table_);
+    return reader.operand().rows() <= kStreamingRows;
+  }
+
+  void run() {
+    Reader reader(start_, table_);
+    bool on_npu = false;  // then DRAM is not at rest while the workers are
+    while (reader.position() != end_) {
+      const auto opcode = Opcode(reader.word());
+      if (opcode != Opcode::kProduct) {
+        run_operator(opcode, reader);
+        continue;
+      }
+      const std::span<const Gemm> gemms = read_products(reader);
+      started_.store(on_npu ? end_ : reader.position(), std::memory_order_relaxed);
+      on_npu = rknn::run(gemms);
+    }
+  }
+
+  // DRAM would rest between two products, so a worker that waits reads ahead.
+  void read_ahead(int worker, const IsNeeded& is_needed) const {
+    const int64_t* next = products_from(started_.load(std::memory_order_relaxed));
+    if (next == end_) return;
+    Reader reader(next + 1, table_);
+    cpu::prefetch(read_products(reader), worker, is_needed);
+  }
+
+ private:
+  const int64_t* products_from(const int64_t* next) const {
+    constexpr int kOperands[] = {3, 5, 4, 3, 6};  // of each opcode
+    while (next != end_ && Opcode(*next) != Opcode::kProduct) {
+      int operands = kOperands[*next];
+      for (next += 2; operands--;) next += *next ? 4 + 2 * *next : 1;
+    }
+    return next;
+  }
+
+  static void run_operator(Opcode opcode, Reader& reader) {
+    const auto next = [&] { return reader.operand(); };  // braces evaluate these in order
     const int64_t mode = reader.word();
     switch (opcode) {
       case Opcode::kMap:
-        map(Function(mode), {next(), next(), next()});
-        break;
+        return map(Function(mode), {next(), next(), next()});
       case Opcode::kNorm: {
         const std::array operands{next(), next(), next(), next()};
-        normalize(Norm(mode), operands, reader.scalar());
-        break;
+        return normalize(Norm(mode), operands, reader.scalar());
       }
       case Opcode::kRotary:
-        rotate({next(), next(), next(), next()});
-        break;
+        return rotate({next(), next(), next(), next()});
       case Opcode::kCacheWrite: {
         const auto [cache, values, positions] = std::array{next(), next(), next()};
-        write_cache(cache, values, positions);
-        break;
+        return write_cache(cache, values, positions);
       }
-      case Opcode::kAttention:
-        attend({next(), next(), next(), next(), next(), reader.scalar(), mode != 0});
-        break;
-      case Opcode::kProduct:
-        gemms.push_back(read_product(reader, mode));
-        if (mode & kJoinsNext) break;
-        run(gemms);
-        gemms.clear();
-        break;
+      default:
+        return attend({next(), next(), next(), next(), next(), reader.scalar(), mode != 0});
     }
   }
+
+  const int64_t *end_, *table_, *start_;
+  alignas(64) std::atomic<const int64_t*> started_ = start_;  // the end of the latest products
+};
+
+}  // namespace
+
+void replay(std::span<const int64_t> program, const int64_t* table) {
+  Replay replay(program, table);
+  if (!replay.streams()) return replay.run();
+  run_as_team([&] { replay.run(); },
+              [&](int worker, const IsNeeded& is_needed) { replay.read_ahead(worker, is_needed); });
 }
 
 }  // namespace rknn::fused
