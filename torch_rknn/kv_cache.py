@@ -59,5 +59,7 @@ class Memory:
             return
         capacity = max(length + _SPARE_POSITIONS, self.capacity * 3 // 2)
         for index, old in enumerate(self.tensors):  # one at a time, so that growing needs little more memory
-            self.tensors[index] = torch.nn.functional.pad(old, (0, 0, 0, capacity - old.shape[2])).contiguous()
+            self.tensors[index] = torch.nn.functional.pad(
+                old, (0, 0, 0, capacity - old.shape[2])
+            ).contiguous()
         self.capacity = capacity

@@ -45,7 +45,7 @@ def backend(
         return graph.forward
     partition = Partition(graph.graph, example_inputs, scheme)
     _warn_of_gradients([partition.parameters[buffer] for buffer in partition.left_for_gradients])
-    assembly = Assembly(graph, partition, settings["fuse"])
+    assembly = Assembly(graph, partition, settings["fuse"], {})
     summaries.append(assembly.summary)
     return assembly.module().forward
 

@@ -1,7 +1,7 @@
 """Builds the graph that runs: a replay for each run of steps, and ATen's calls between them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,11 +42,19 @@ def _conform(tensor: Tensor, strides: tuple[int, ...], dtype: torch.dtype) -> Te
 
 
 class Assembly:
-    def __init__(self, source: GraphModule, partition: Partition, fuse: bool) -> None:
-        self.source, self.partition = source, partition
+    def __init__(
+        self, source: torch.nn.Module, partition: Partition, fuse: bool, fixed: Mapping[Node, Tensor]
+    ) -> None:
+        """The graph takes no argument for a `fixed` placeholder. The caller keeps its memory in place."""
+        self.source, self.partition, self._fixed = source, partition, fixed
+        self._addresses = {
+            partition.views[node].buffer: x.data_ptr() for node, x in fixed.items() if partition.views[node]
+        }
         self.summary = Summary()
         self.graph = Graph()
-        self._emitted: dict[Node, Any] = {node: self.graph.node_copy(node) for node in partition.placeholders}
+        self._emitted: dict[Node, Any] = {
+            node: self.graph.node_copy(node) for node in partition.placeholders if node not in fixed
+        }
         tracer = GraphAppendingTracer(self.graph)
         self._symbols = {name: Proxy(self._emitted[node], tracer) for name, node in partition.symbols.items()}
         self._sizes: dict[Size, Any] = {}
@@ -91,6 +99,8 @@ class Assembly:
 
     def _value(self, node: Node) -> Any:
         """Numbers are made on demand, and sizes from their formulas, which needs no tensor to exist."""
+        if node in self._fixed and node not in self._emitted:
+            self._emitted[node] = self._attribute(self._fixed[node])
         if node not in self._emitted:
             example = example_of(node)
             sizes = example if isinstance(example, torch.Size) else [example]
@@ -105,11 +115,14 @@ class Assembly:
     def _copy(self, node: Node) -> None:
         self._emitted[node] = self.graph.node_copy(node, self._value)
 
+    def _attribute(self, value: Any) -> Node:
+        name = f"_rknn_{len(self.graph.nodes)}"
+        setattr(self.source, name, value)
+        return self.graph.create_node("get_attr", name)
+
     def _call(self, function: Any, *args: Any) -> Node:
         """Through an attribute: generated code looks for any function from a `torch*` module in torch."""
-        name = f"_rknn_{len(self.graph.nodes)}"
-        setattr(self.source, name, function)
-        return self.graph.call_method("__call__", (self.graph.create_node("get_attr", name), *args))
+        return self.graph.call_method("__call__", (self._attribute(function), *args))
 
     def _empty(self, sizes: tuple[Any, ...], strides: tuple[Any, ...], dtype: torch.dtype) -> Node:
         return self.graph.call_function(
@@ -129,7 +142,7 @@ class Assembly:
             if kinds[node] == Kind.ALIAS:
                 self._copy(node)
             elif self._is_in_place(node):
-                self._emitted[node] = self._emitted[node.all_input_nodes[0]]
+                self._emitted[node] = self._value(node.all_input_nodes[0])
         if run.end:
             self._emit_aten(run.end)
 
@@ -145,7 +158,7 @@ class Assembly:
     def _emit_replay(self, steps: list[Step]) -> None:
         offsets, total = plan_arena(steps, self._escaping)
         arena = Buffer()
-        encoder = Encoder(steps, offsets, arena)
+        encoder = Encoder(steps, offsets, arena, self._addresses)
         tensors = {buffer: self._tensor(buffer, total) for buffer in encoder.buffers}
         self._call(encoder.program(), tuple(tensors.values()), tuple(self._numbers(encoder)))
         if written := [tensors[s.out.buffer] for s in steps if s.in_place and s.out.buffer in tensors]:
@@ -160,13 +173,15 @@ class Assembly:
         if node is None:
             return self._empty((self._size(arena_bytes),), (1,), torch.int8)
         if buffer.packing:
-            return self._call(buffer.packing.of, self._emitted[node])
-        if node not in self._emitted:  # a result of this replay, new on every call
+            return self._call(buffer.packing.of, self._value(node))
+        if (
+            node not in self._emitted and node not in self._fixed
+        ):  # a result of this replay, new on every call
             fake = example_of(node)
             self._emitted[node] = self._empty(
                 self._sizes_of(fake.shape), self._sizes_of(fake.stride()), fake.dtype
             )
-        return self._emitted[node]
+        return self._value(node)
 
     def _numbers(self, encoder: Encoder) -> Iterator[Any]:
         yield from map(self._size, encoder.integers)

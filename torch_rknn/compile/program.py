@@ -55,8 +55,11 @@ def plan_arena(steps: Sequence[Step], escaping: Collection[Buffer]) -> tuple[dic
 class Encoder:
     """Collects a program's words, and what its table must hold: tensors, then integers, then floats."""
 
-    def __init__(self, steps: Iterable[Step], offsets: dict[Buffer, Size], arena: Buffer) -> None:
-        self.offsets, self.arena = offsets, arena
+    def __init__(
+        self, steps: Iterable[Step], offsets: dict[Buffer, Size], arena: Buffer, addresses: dict[Buffer, int]
+    ) -> None:
+        """`addresses` are those of the buffers that never move."""
+        self.offsets, self.arena, self.addresses = offsets, arena, addresses
         self.buffers: dict[Buffer, int] = {}
         self.integers: dict[Size, int] = {}
         self.floats: dict[Any, int] = {}
@@ -88,7 +91,8 @@ class Encoder:
         base = self.arena if view.buffer in self.offsets else view.buffer
         offset = simplified(self.offsets.get(view.buffer, 0) + view.offset * view.dtype.itemsize)
         shape = [number for pair in zip(view.sizes, view.strides, strict=True) for number in pair] or [1, 0]
-        self._words += [len(shape) // 2, ELEMENTS.index(view.dtype), _entry(self.buffers, base)]
+        self._words += [len(shape) // 2, ELEMENTS.index(view.dtype)]
+        self._words.append(self.addresses.get(base) or _entry(self.buffers, base))
         self._words += (
             x if isinstance(x, int) and x >= 0 else _entry(self.integers, x) for x in [offset, *shape]
         )

@@ -13,6 +13,7 @@ from typing import Any
 import sympy
 import torch
 from torch import SymInt, Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
@@ -21,8 +22,9 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from torch_rknn.compile import backend
+from torch_rknn.compile.assembly import Assembly
 from torch_rknn.compile.lowering import CHANGES_METADATA, VIEWS
+from torch_rknn.compile.partition import Partition
 
 _OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 
@@ -118,7 +120,7 @@ class _Recorder(TorchFunctionMode):
     def _answer(self, func: Any, name: str, examples: Any) -> Any:
         key = func, self._key(examples)
         if key not in self._answers:
-            with self._mode:
+            with self._mode, enable_python_dispatcher():
                 answer = func(*examples[0], **examples[1])
             if isinstance(answer, FakeTensor):
                 answer.constant = None  # the others of its layout have other values
@@ -172,10 +174,10 @@ def _unchanged(model: torch.nn.Module) -> Iterator[None]:
 
 
 class Trace:
-    """`function(*tensors)`, which calls `model` and returns a tensor, compiled for contiguous tensors like these.
+    """`function(*tensors)` compiled for dense tensors like these. It calls `model`, and returns a tensor.
 
     `shapes` gives each tensor's sizes, as numbers or as names in `sizes`. The named ones may change later,
-    as far as `fits` allows. Any other tensor that the function meets is kept, and read on every call.
+    as far as `fits` allows. Any other tensor that the function meets is read at the address it has now.
     """
 
     def __init__(
@@ -201,24 +203,20 @@ class Trace:
             except Exception as error:  # if it is the function's own fault, running it will say so
                 raise Untraceable(str(error).partition("\n")[0] or type(error).__name__) from error
         recorder.graph.output(recorder.node_of(result))
-        self._captured = recorder.captured
-        source: Any = _Source(recorder.graph)
-        self._run = backend(source, [*sizes.values(), *tensors, *self._captured])
+        partition = Partition(recorder.graph, [*sizes.values(), *tensors, *recorder.captured], "fp16")
+        fixed = {recorder.node_of(tensor): tensor for tensor in recorder.captured}
+        assembly = Assembly(torch.nn.Module(), partition, True, fixed)
+        self.summary, self._run = assembly.summary, assembly.module().forward
+        self._memory = [tensor.untyped_storage() for tensor in recorder.captured]
         self._guards = [guard.expr for guard in recorder.shapes.guards]
 
     def fits(self, sizes: Mapping[str, int]) -> bool:
         """Whether the function would take the same path. Tracing takes a named size to be at least 2."""
-        values = {self._symbols[name]: sympy.Integer(size) for name, size in sizes.items() if name in self._symbols}
+        values = {
+            self._symbols[name]: sympy.Integer(size) for name, size in sizes.items() if name in self._symbols
+        }
         is_named = len(values) == len(sizes) == len(self._symbols)
         return is_named and all(guard.xreplace(values) for guard in self._guards)
 
     def __call__(self, sizes: Mapping[str, int], *tensors: Tensor) -> Tensor:
-        return self._run(*sizes.values(), *tensors, *self._captured)
-
-
-class _Source(torch.nn.Module):
-    """A graph without code: the nodes for sizes cannot run, and generating it takes time."""
-
-    def __init__(self, graph: Graph) -> None:
-        super().__init__()
-        self.graph = graph
+        return self._run(*sizes.values(), *tensors)

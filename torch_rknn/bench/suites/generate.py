@@ -48,7 +48,9 @@ class _Clock:
 
 def _generating(model: Any, prompt: int, new: int, batch: int = 1, cache: str = "dynamic") -> Contender:
     ids = torch.randint(3, 1000, (batch, prompt))
-    settings = {"max_new_tokens": new + 1, "min_new_tokens": new + 1, "do_sample": False, "pad_token_id": 0}
+    # An end token that never comes. `min_new_tokens` would add two passes over the vocabulary to each token.
+    never = model.config.vocab_size
+    settings = {"max_new_tokens": new + 1, "eos_token_id": never, "do_sample": False, "pad_token_id": 0}
 
     def generate() -> Times:
         clock, start = _Clock(), time.perf_counter()
