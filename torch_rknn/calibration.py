@@ -119,7 +119,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _in_step(model: nn.Module, calls: list[Call], blocks: list[nn.Module]) -> Generator[None, None, None]:
-    """Yields each time that every call has reached the edge of a block, or its end."""
+    """Yields each time that every call has reached the start of a block, or its own end."""
     scheduler, autocast = getcurrent(), torch.is_autocast_enabled("cpu")
 
     def run(call: Call) -> None:
@@ -136,7 +136,6 @@ def _in_step(model: nn.Module, calls: list[Call], blocks: list[nn.Module]) -> Ge
     with contextlib.ExitStack() as stack:
         for block in set(blocks):
             stack.enter_context(block.register_forward_pre_hook(pause, prepend=True))
-            stack.enter_context(block.register_forward_hook(pause))
         for coroutine in running:
             stack.callback(coroutine.throw)  # unwinds a paused call if another one fails
         while running:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch_rknn.layers.convert import conv1d_to_linear, install
 from torch_rknn.layers.form import Form
 from torch_rknn.layers.module import PackedModule, as_parameter
-from torch_rknn.placement import place
 from torch_rknn.schemes import Encoding, Scheme, find_scheme
 
 # A smaller table saves little, and is often one of positions, which models slice and regrow.
@@ -61,13 +60,14 @@ class Weight:
         return next(filter(_multiplies_its_input, self.holders), None)
 
     def install(self, blob: Tensor) -> None:
-        parameter, form = as_parameter(place(blob)), self.form
+        parameter, form = as_parameter(blob), self.form
         if self.becomes_linear:
             form = dataclasses.replace(form, shape=(form.n, form.k), transposed=False)
         for _, module, attribute in self.holders:
             if self.becomes_linear and _is_conv1d(module):
                 conv1d_to_linear(module)
             install(module, attribute, parameter, form)
+        form.store(parameter, blob)  # placing makes a copy, so it waits until the old weight has gone
 
 
 def _multiplies_its_input(holder: Holder) -> bool:

@@ -106,8 +106,8 @@ def pack_plan(
             if statistics is not None and len(statistics.energies) != weight.form.k:
                 statistics = None  # a subclass reshapes its input first
             if statistics is not None or not weight.is_packed:
-                weight.install(weight.form.pack(read(weight), scheme, statistics))
                 release_free_memory()
+                weight.install(weight.form.pack(read(weight), scheme, statistics))
             bar.update()
 
         if samples is not None:
@@ -117,6 +117,7 @@ def pack_plan(
             calibrate(model, layers, samples, pack, error_feedback=error_feedback)
         for key in list(pending):
             pack(key)
+    release_free_memory()
 
 
 def finish(model: nn.Module) -> None:
