@@ -147,6 +147,7 @@ def open_run_and_save(source, target):
     return tile_channels, run(model, "llama").tolist(), standin.counters()["runs"]
 
 
+@pytest.mark.cpu_only
 def test_another_chip_opens_a_checkpoint_and_saves_the_same_bytes(folders, tmp_path):
     root, expected = folders
     chip = standin.environment("rk3566") | {

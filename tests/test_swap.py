@@ -321,11 +321,11 @@ def test_swapping_in_inference_mode():
 
 
 def test_calibration_finds_the_loud_channels():
-    original, loudness = mlp(), torch.logspace(-2, 2, 64)
-    original[0].weight.data /= loudness.flip(0).sqrt()
+    original, loudness = nn.Linear(64, 96), torch.logspace(-2, 2, 64)
     samples, x = [torch.randn(256, 64) * loudness], torch.randn(64, 64) * loudness
     plain, calibrated, fed_back = (
         error(packed_copy(original, "w4a8", **options)(x), original(x))
         for options in ({}, {"calibration": samples}, {"calibration": samples, "error_feedback": True})
     )
-    assert fed_back < calibrated < plain
+    assert calibrated < 0.7 * plain
+    assert fed_back < 0.7 * calibrated

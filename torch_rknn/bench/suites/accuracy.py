@@ -53,8 +53,9 @@ def run(options: Options) -> Iterator[Result]:
 
 
 def _score_model(name: str, text: str, options: Options) -> Iterator[Result]:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
+    logging.disable_progress_bar()
     original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     samples = text_samples(AutoTokenizer.from_pretrained(name), text, count=1 if options.quick else 4)
     reference = _Recorded(original, samples)
