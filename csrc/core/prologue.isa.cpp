@@ -179,6 +179,17 @@ RowStats prologue(const Gemm& gemm, int64_t row, const Cells& cells, int64_t slo
     return stats;
   }
 
+  const bool as_it_is = !gemm.prologue.scales && !gemm.prologue.rotation &&
+                        cells.dtype == DType::kFloat32 && !gemm.epilogue.zero_points;
+  if (as_it_is) {
+    with_float_type(gemm.input.dtype, [&]<class T>(T zero) {
+      const T* input = padded_row(gemm, row, zero, scratch.padded);
+      write_row<float>(cells, slot, count,
+                       [=](int64_t k) RKNN_INLINE_LAMBDA { return load_floats(input + k); });
+    });
+    return stats;
+  }
+
   float* values = scratch.transformed.get<float>(count);
   with_float_type(gemm.input.dtype, [&]<class T>(T zero) {
     transform(padded_row(gemm, row, zero, scratch.padded), gemm.prologue, values, count);

@@ -22,6 +22,7 @@ constexpr int64_t kStreamingRows = 8;        // reading a weight costs about as 
 constexpr int64_t kPrivateRows = 4;  // so few rows are cheaper to prepare again than to await
 constexpr int64_t kPrefetchBytes = 384 << 10;  // most of a Cortex-A76's L2
 constexpr int64_t kTasksPerWorker = 4;
+constexpr int64_t kNarrowParts = 4;  // one for each big core
 
 struct alignas(64) Counter {
   int64_t value = 0;
@@ -41,6 +42,20 @@ struct SharedRows {
   int64_t offset;
   Counter claimed{}, done{};
 };
+
+// In int8 multiply-adds. The prologue costs about as much as a block, and the epilogue as a group.
+double work_of(const Gemm& gemm, int64_t rows) {
+  return double(std::max(rows, kStreamingRows)) * (gemm.weights.padded_n() + kBlockN) *
+         (gemm.weights.padded_k() + kGroupK) * (gemm.is_integer() ? 1 : 2);
+}
+
+// Into how many jobs the rows go, for one of `count` products. Narrow weights have too few columns
+// to share out. The number of threads has no say, as float sums depend on a job's rows.
+int64_t parts_of(const Gemm& gemm, int64_t count) {
+  const int64_t parts = ceil_div(gemm.m, Product::max_rows(gemm));
+  if (!Product::is_narrow(gemm) || work_of(gemm, gemm.m) < 2 * kWorkPerWorker) return parts;
+  return std::max(parts, std::min(gemm.m / kStreamingRows, ceil_div(kNarrowParts, count)));
+}
 
 class Schedule {
  public:
@@ -93,13 +108,12 @@ class Schedule {
     for (size_t first = 0, end; first < gemms.size(); first = end) {
       for (end = first + 1; end < gemms.size() && gemms[end].follows_previous;) ++end;
       const int64_t m = gemms[first].m, n = gemms[first].weights.n;
-      const int64_t parts = n ? ceil_div(m, Product::max_rows(gemms[first])) : 0;
+      const int64_t parts = n ? parts_of(gemms[first], gemms.size()) : 0;
       for (int64_t part = 0, row = 0; part < parts; ++part) {
         Job job{std::ssize(products_), int64_t(end - first), m / parts + (part < m % parts), n, 0};
         for (const Gemm& gemm : gemms.subspan(first, end - first)) {
           job.bytes += products_.emplace_back(gemm, row, job.rows).bytes();
-          work += double(std::max(job.rows, kStreamingRows)) * round_up(n, kBlockN) *
-                  (gemm.weights.padded_k() + kGroupK) * (gemm.is_integer() ? 1 : 2);
+          work += work_of(gemm, job.rows);
         }
         jobs_.push_back(job);
         row += job.rows;

@@ -10,8 +10,9 @@ namespace {
 constexpr int64_t kFewRows = 32;             // up to here, reading the weights is much of the cost
 constexpr int64_t kMaxRows = 264;            // building a panel costs about as much as four rows
 constexpr int64_t kPreparedBytes = 4 << 20;  // fewer rows are taken at once where K is long
-constexpr int64_t kTaskBytes = 128 << 10;    // of weights, for a task that only streams them
-constexpr int64_t kPanelColumns = 128;       // their sums and a piece of the rows share L2
+constexpr int64_t kNarrowBytes = 384 << 10;
+constexpr int64_t kTaskBytes = 128 << 10;  // of weights, for a task that only streams them
+constexpr int64_t kPanelColumns = 128;     // their sums and a piece of the rows share L2
 
 const Reader* reader_for(const Arithmetic& arithmetic, const Weights& weights) {
   if (!weights.is_packed() && weights.k_stride != 1) return nullptr;
@@ -31,7 +32,11 @@ Product::Product(const Gemm& gemm, int64_t row, int64_t rows)
       rows_(rows * digits_) {
   arithmetic_ = gemm.is_integer() || digits_ > 1 ? &kernels_->integer : &kernels_->floating;
   reader_ = reader_for(*arithmetic_, gemm.weights);
-  const bool direct = reader_ && rows_ <= reader_->direct.max_rows && !gemm.groups.scales;
+  // Horizontal sums, which only stepped weights do without, need a long K to pay for them.
+  const bool short_k = gemm.weights.encoding != Encoding::kStepped4 &&
+                       rows_ > std::max<int64_t>(4, gemm.weights.k / 16);
+  const bool direct =
+      reader_ && rows_ <= reader_->direct.max_rows && !short_k && !gemm.groups.scales;
   kernel_ = direct ? &reader_->direct : &arithmetic_->panel;
   tiles_ = ceil_div(rows_, kernel_->tile_rows);
   tile_rows_ = rows_ / tiles_, longer_tiles_ = rows_ % tiles_;
@@ -55,8 +60,14 @@ Product::Product(const Gemm& gemm, int64_t row, int64_t rows)
 int64_t Product::max_rows(const Gemm& gemm) {
   const int64_t row_bytes =
       (gemm.weights.k + 1) * (gemm.is_integer() || digits_of(gemm) > 1 ? 1 : 4);
-  return std::clamp(kPreparedBytes / row_bytes, kMaxRows / 2, kMaxRows) / digits_of(gemm);
+  // Rows that meet only one task's columns should still be in L2 when they do.
+  const int64_t rows = is_narrow(gemm)
+                           ? std::clamp(kNarrowBytes / row_bytes, kFewRows, kMaxRows)
+                           : std::clamp(kPreparedBytes / row_bytes, kMaxRows / 2, kMaxRows);
+  return rows / digits_of(gemm);
 }
+
+bool Product::is_narrow(const Gemm& gemm) { return gemm.weights.n <= kPanelColumns; }
 
 int64_t Product::best_columns() const {
   if (!reader_) return tiles_ == 1 ? 1024 : 2 * kPanelColumns;

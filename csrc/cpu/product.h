@@ -17,6 +17,9 @@ class Product {
 
   const Gemm& gemm() const { return *gemm_; }
 
+  // Whether one task could take all of its columns.
+  static bool is_narrow(const Gemm& gemm);
+
   // How many columns one call of `compute` should take, given time for that many.
   int64_t best_columns() const;
 

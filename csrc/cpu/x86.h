@@ -1,4 +1,4 @@
-// AVX2 and AVX-512 VNNI. The shapes were measured on a Zen 5.
+// AVX2 and AVX-512 VNNI. The shapes were measured on a Zen 4 and a Zen 5.
 #pragma once
 
 #include "cpu/math.h"
@@ -87,8 +87,8 @@ struct Avx2Stepped : SteppedSource<MathOf<int8_t, U32>> {
 using PanelMath = WideMath;
 using DirectMath = WideMath;
 using IntegerStepped = Avx2Stepped;
-constexpr Shape kIntegerPanel{6, 12}, kIntegerDirect{4, 8, 12}, kIntegerStepped{8, 8};
-constexpr Shape kFloatPanel{6, 12}, kFloatDirect{4, 12, 12};
+constexpr Shape kIntegerPanel{6, 12}, kIntegerDirect{4, 8, 24}, kIntegerStepped{8, 8};
+constexpr Shape kFloatPanel{6, 12}, kFloatDirect{4, 12, 24};
 constexpr int64_t kPanelBytes = 16 << 10, kStreamBytes = 32 << 10;
 
 #endif
