@@ -160,6 +160,13 @@ PRODUCTS = {
     "one value a row": (lambda x, a, b, row, y: linear(x, a) * y[..., :1], {}),
     "columns reversed by a view": (lambda x, a, b, row, y: linear(x, a).view(-1, 2).T + y.view(2, -1), {}),
     "different inputs": (lambda x, a, b, row, y: (linear(x, a), linear(y, b)), {}),
+    "last row": (
+        lambda x, a, b, row, y: linear(F.layer_norm(linear(x, a, row) + y, (48,))[-1, -1:], b),
+        {"residual": 1, "layer norm": 1, "last row only": 2},
+    ),
+    "last row of each": (lambda x, a, b, row, y: linear(linear(x, a)[:, -1], b), {}),
+    "last row and the first": (lambda x, a, b, row, y: (z := linear(x, a))[-1, -1] - z[0, 0], {}),
+    "last row of a result": (lambda x, a, b, row, y: (z := linear(x, a), z[-1, -1].neg()), {}),
     "input changed in between": (changed_input, {}),
 }
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
+from torch_rknn import placement
+
 _SPARE_POSITIONS = 256
 
 
@@ -59,7 +61,6 @@ class Memory:
             return
         capacity = max(length + _SPARE_POSITIONS, self.capacity * 3 // 2)
         for index, old in enumerate(self.tensors):  # one at a time, so that growing needs little more memory
-            self.tensors[index] = torch.nn.functional.pad(
-                old, (0, 0, 0, capacity - old.shape[2])
-            ).contiguous()
+            self.tensors[index] = placement.zeros((*old.shape[:2], capacity, old.shape[3]), old.dtype)
+            self.tensors[index][:, :, : self.capacity] = old
         self.capacity = capacity

@@ -5,9 +5,11 @@ weights are smaller than a huge page, so they lie side by side in slabs.
 """
 
 import ctypes
+import math
 import mmap
 import threading
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -30,6 +32,11 @@ def place(blob: Tensor) -> Tensor:
     if blob.numel() < _MIN_BYTES or blob.data_ptr() in _slabs.starts:
         return blob
     return _slabs.allocate(blob.numel()).view(blob.shape).copy_(blob)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """On huge pages, for other memory that each token streams."""
+    return _slabs.allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 
 class _Slabs:

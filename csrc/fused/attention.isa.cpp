@@ -45,7 +45,7 @@ RKNN_INLINE Floats floats_of(const HeadGroup& group, const Operand& cache, int64
 }
 
 // What the mask adds to the scores of keys [index, index + kLanes), below `end`.
-RKNN_INLINE F32 mask_bias(Line mask, int64_t index, int64_t end) {
+RKNN_INLINE F32 mask_bias(const Line& mask, int64_t index, int64_t end) {
   const F32 values = read(mask, index, end);
   return mask.element != Element::kBool ? values : values == 0.0f ? splat(kHidden) : F32{};
 }

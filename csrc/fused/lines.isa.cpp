@@ -103,8 +103,8 @@ void map_line(Function function, Line out, Line a, Line b, int64_t width) {
 }
 
 // Of term(x) over a line. Sums of 32 vectors are added up apart, which bounds the rounding error.
-template <class Term>
-RKNN_INLINE float mean_of(Line x, int64_t width, Term term) {
+template <class AnyLine, class Term>
+RKNN_INLINE float mean_of(const AnyLine& x, int64_t width, Term term) {
   double total = 0;
   for (int64_t start = 0; start < width; start += 32 * kLanes) {
     F32 sum{};
@@ -118,28 +118,31 @@ RKNN_INLINE float mean_of(Line x, int64_t width, Term term) {
 }
 
 void normalize_line(Norm norm, const std::array<Line, 4>& lines, float epsilon, int64_t width) {
-  const auto [out, x, weight, bias] = lines;
-  const float mean = norm == Norm::kRms ? 0.0f : mean_of(x, width, [](F32 value) { return value; });
-  if (norm == Norm::kMean) return write(out, 0, 1, splat(mean));
-  const float variance =
-      mean_of(x, width, [&](F32 value) { return (value - mean) * (value - mean); });
-  const float scale = 1.0f / std::sqrt(variance + epsilon);
-  for (int64_t i = 0; i < width; i += kLanes) {
-    F32 value = (read(x, i, width) - mean) * scale;
-    if (weight.data) value *= read(weight, i, width);
-    if (bias.data) value += read(bias, i, width);
-    write(out, i, width, value);
-  }
+  const auto itself = [](F32 value) RKNN_INLINE_LAMBDA { return value; };
+  if (norm == Norm::kMean) return write(lines[0], 0, 1, splat(mean_of(lines[1], width, itself)));
+  with_lines(lines, width, [&](auto out, auto x, auto weight, auto bias) RKNN_INLINE_LAMBDA {
+    const float mean = norm == Norm::kRms ? 0.0f : mean_of(x, width, itself);
+    const auto square = [&](F32 value)
+                            RKNN_INLINE_LAMBDA { return (value - mean) * (value - mean); };
+    const float scale = 1.0f / std::sqrt(mean_of(x, width, square) + epsilon);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      F32 value = (read(x, i, width) - mean) * scale;
+      if (weight.data) value *= read(weight, i, width);
+      if (bias.data) value += read(bias, i, width);
+      write(out, i, width, value);
+    }
+  });
 }
 
 void rotate_line(const std::array<Line, 4>& lines, int64_t width) {
-  const auto [out, x, cos, sin] = lines;
   const int64_t half = width / 2;
-  for (int64_t i = 0, j = half; i < half; i += kLanes, j += kLanes) {
-    const F32 low = read(x, i, half), high = read(x, j, width);
-    write(out, i, half, low * read(cos, i, half) - high * read(sin, i, half));
-    write(out, j, width, high * read(cos, j, width) + low * read(sin, j, width));
-  }
+  with_lines(lines, half, [&](auto out, auto x, auto cos, auto sin) RKNN_INLINE_LAMBDA {
+    for (int64_t i = 0, j = half; i < half; i += kLanes, j += kLanes) {
+      const F32 low = read(x, i, half), high = read(x, j, width);
+      write(out, i, half, low * read(cos, i, half) - high * read(sin, i, half));
+      write(out, j, width, high * read(cos, j, width) + low * read(sin, j, width));
+    }
+  });
 }
 
 }  // namespace

@@ -87,7 +87,15 @@ void normalize(Norm norm, const std::array<Operand, 4>& operands, float epsilon)
            [&](const auto& lines) { kernels.normalize(norm, lines, epsilon, width); });
 }
 
-void rotate(const std::array<Operand, 4>& operands) {
+void rotate(std::array<Operand, 4> operands) {
+  // Heads are a transposed view of a projection's rows, which are best walked as they lie.
+  const Operand& out = operands[0];
+  if (out.rank == 4 && out.strides[1] < out.strides[2]) {
+    for (Operand& operand : operands) {
+      std::swap(operand.sizes[1], operand.sizes[2]);
+      std::swap(operand.strides[1], operand.strides[2]);
+    }
+  }
   const LineKernels& kernels = active<LineKernels>();
   const int64_t width = operands[0].width();
   for_rows(operands, width, [&](const auto& lines) { kernels.rotate(lines, width); });

@@ -38,7 +38,7 @@ void map(Function function, std::array<Operand, 3> operands);
 void normalize(Norm norm, const std::array<Operand, 4>& operands, float epsilon);
 
 // {out, x, cos, sin}: x * cos + (-second half of x, first half of x) * sin.
-void rotate(const std::array<Operand, 4>& operands);
+void rotate(std::array<Operand, 4> operands);
 
 // cache[:, :, positions] = values, on four dimensions. A bad position throws before any write.
 void write_cache(const Operand& cache, const Operand& values, const Operand& positions);

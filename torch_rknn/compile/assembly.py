@@ -14,7 +14,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from torch_rknn.compile.partition import Kind, Partition, Run, example_of
 from torch_rknn.compile.patterns import Flow, fuse_patterns
-from torch_rknn.compile.products import fold_epilogues, merge_products
+from torch_rknn.compile.products import fold_epilogues, merge_products, narrow_rows
 from torch_rknn.compile.program import Encoder, plan_arena
 from torch_rknn.compile.steps import Op, Step
 from torch_rknn.compile.views import Buffer, Size, View, size_of
@@ -135,7 +135,7 @@ class Assembly:
             if kinds[node] == Kind.FACTORY:
                 self._copy(node)
         flow = Flow(run.steps, self._escaping)
-        steps = merge_products(fold_epilogues(fuse_patterns(flow))) if fuse else flow.steps
+        steps = merge_products(narrow_rows(fold_epilogues(fuse_patterns(flow)))) if fuse else flow.steps
         if steps:
             self._emit_replay(steps)
         for node in filter(self._needed.__contains__, run.nodes):

@@ -1,5 +1,6 @@
-"""Folds what follows a product into its epilogue, and merges the products that share an input."""
+"""Folds what follows a product into its epilogue, and drops unread rows, and merges shared inputs."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from torch_rknn.compile.patterns import Flow
@@ -10,10 +11,11 @@ from torch_rknn.compile.steps import (
     FOLLOWS_PREVIOUS,
     JOINS_NEXT,
     Function,
+    Norm,
     Op,
     Step,
 )
-from torch_rknn.compile.views import Buffer, View
+from torch_rknn.compile.views import Buffer, View, simplified
 
 
 def _with_epilogue(product: Step, root: Step, other: object) -> Step | None:
@@ -60,6 +62,35 @@ def fold_epilogues(flow: Flow) -> Flow:
                 steps[index] = flow.writers[root.out.buffer] = folded
                 break
     return Flow(steps, flow.escaping)
+
+
+def narrow_rows(flow: Flow) -> Flow:
+    """Computes only the row that is read, of the products and norms that end a prompt's last layer."""
+    reads: dict[Buffer, list[View]] = defaultdict(list)
+    for step in reversed(flow.steps):
+        out, views = step.out, reads[step.out.buffer]
+        is_local = not step.in_place and out.buffer not in flow.escaping and out.is_contiguous
+        if is_local and (step.op == Op.PRODUCT or (step.op == Op.NORM and step.mode != Norm.MEAN)):
+            _narrow_to_last_row(step, views)
+        for view in (*step.reads(), *([out] if step.in_place else [])):
+            reads[view.buffer].append(view)
+    return flow
+
+
+def _last_row(view: View) -> View:
+    """With the rank that it had."""
+    for dim in range(view.rank - 1):
+        view = view.narrow(dim, simplified(view.sizes[dim] - 1), 1)
+    return view
+
+
+def _narrow_to_last_row(step: Step, reads: list[View]) -> None:
+    row = _last_row(step.out)
+    if row == step.out or not all(view.is_reshape_of(row) for view in reads):
+        return
+    step.whole, step.out = step.out, row
+    step.inputs = tuple(_last_row(x) if isinstance(x, View) else x for x in step.inputs)
+    step.fusions.append("last row only")
 
 
 def merge_products(flow: Flow) -> list[Step]:

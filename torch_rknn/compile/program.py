@@ -39,7 +39,7 @@ def plan_arena(steps: Sequence[Step], escaping: Collection[Buffer]) -> tuple[dic
     total: Size = 0
     for step in steps:
         if not step.in_place and step.out.buffer not in escaping:
-            size = held[step.out.buffer] = _slot_bytes(step.out)
+            size = held[step.out.buffer] = _slot_bytes(step.whole or step.out)
             if not free[size]:
                 free[size].append(total)
                 total = simplified(total + size)

@@ -46,6 +46,7 @@ class Step:
     inputs: tuple[Any, ...]
     in_place: bool = False  # otherwise `out` is the whole of a new buffer
     epoch: int = 0  # how many in-place steps came before; no rewrite reaches across one
+    whole: View | None = None  # the new buffer, if `out` is only the part of it that is read
     fusions: list[str] = field(default_factory=list)
 
     def reads(self) -> Iterator[View]:

@@ -203,18 +203,32 @@ def _encoders(rounds: int) -> Iterator[Result]:
             yield Comparison(group, case, "eager", times["compiled"], times["eager"], 1, every_case=True)
 
 
+_NEW_PROCESS = """
+import sys, time, torch, torch_rknn, transformers
+from torch_rknn.generation import Generator
+
+class Clock:
+    def put(self, tokens): print(time.monotonic())
+    def end(self): pass
+
+name, way, ids = sys.argv[1], sys.argv[2], torch.randint(3, 1000, (1, int(sys.argv[3])))
+model = torch_rknn.swap_linear(transformers.AutoModelForCausalLM.from_pretrained(name), "w4a8")
+if way == "generate":
+    model.compile(backend="rknn")
+    model.generate(ids, max_new_tokens=2, eos_token_id=None, cache_implementation="static", streamer=Clock())
+else:
+    for token in Generator(model).stream(ids[0], 2, stop=()):
+        Clock().put(token)
+"""
+
+
 def _first_token(name: str) -> Iterator[Result]:
-    """The backend keeps nothing on disk, so every start is cold."""
-    program = f"""if True:
-        import torch, torch_rknn.compile, transformers
-        model = torch_rknn.swap_linear(transformers.AutoModelForCausalLM.from_pretrained({name!r}), "w4a8")
-        model.compile(backend=torch_rknn.compile.backend)
-        model.generate(torch.randint(3, 1000, (1, {PROMPT})), max_new_tokens=1, cache_implementation="static")
-    """
-    seconds = seconds_taken(
-        lambda: subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
-    )
-    yield Figure("first token of a new process: import, load, pack, compile", seconds, "s", at_most=20)
+    """Nothing is kept on disk, so a warm start is a cold one. The second token has a graph of its own."""
+    for way in ("generate", "Generator"):
+        start, command = time.monotonic(), [sys.executable, "-c", _NEW_PROCESS, name, way, str(PROMPT)]
+        *_, first, second = subprocess.run(command, check=True, capture_output=True).stdout.split()
+        yield Figure(f"new process to the first token, {way}", float(first) - start, "s", at_most=20)
+        yield Figure(f"new process to the second token, {way}", float(second) - start, "s")
 
 
 def _four_layers(name: str) -> Any:
