@@ -11,9 +11,4 @@ bool run(std::span<const Gemm> gemms) {
   return false;
 }
 
-Choice choose_engine(const Gemm& gemm, const Chip& chip) {
-  const npu::Verdict verdict = npu::Chooser().forecast({chip}, gemm, {}).verdict;
-  return {verdict.npu, verdict.reason};
-}
-
 }  // namespace rknn

@@ -65,7 +65,9 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         chip, *sdk = target.split(":")
         board = {"proc/device-tree/compatible": f"maker,board\0rockchip,{chip}\0"} | DRIVER | NODE
-        os.environ.update(standin.environment(chip, *sdk, f16_noise=1, limit_n=1))
+        # The evidence on a mixed type's tile goes both ways, so each generation takes one reading.
+        readings = {"f16_noise": 1, "limit_n": 1, "mixed_tile_of_b": int(sdk == ["2.0"])}
+        os.environ.update(standin.environment(chip, *sdk, **readings))
         os.environ.update(made_up_machine(Path(folder.name), board))
 
 

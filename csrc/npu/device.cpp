@@ -120,6 +120,10 @@ Product Device::route(const Gemm& gemm) {
     if (type.is_mixed() && distrusted_.contains(&type)) continue;
     try {
       const Layout& layout = trust(type);
+      // Digits on the int8 type cost less than giving the weights another tiling at each call.
+      if (type.is_mixed() && gemm.takes_digits() && weights.encoding == type.b &&
+          layout.tiling != packed_tiling(chip_, type.b))
+        continue;
       Resident* resident = weights.encoding == type.b && weights.tiling == layout.tiling
                                ? heap_.find(weights.data)
                                : nullptr;

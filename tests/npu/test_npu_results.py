@@ -98,6 +98,13 @@ def test_each_scheme_takes_its_route(fresh_engine, scheme):
 
 
 @pytest.mark.standin
+def test_w8a16_stays_in_place_if_mixed_types_are_tiled_as_fp16(fresh_engine):
+    standin.configure(mixed_tile_of_b=0)
+    assert_same_bits(packed_linear(64, 96, "w8a16"), torch.randn(4, 64))
+    assert [entry.route for entry in npu.report().entries] == ["int8 x int8, in place"]
+
+
+@pytest.mark.standin
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_core_takes_a_share(scheme):
     layer, x = packed_linear(64, 192, scheme), torch.randn(4, 64)
@@ -113,7 +120,7 @@ def test_every_core_takes_a_share(scheme):
 @pytest.mark.standin
 @pytest.mark.parametrize(
     "reading",
-    ["bind_flushes=0", "sync_flushes=0", "mixed_tile_of_b=1", "domains=1"],
+    ["bind_flushes=0", "sync_flushes=0", "domains=1"],
 )
 def test_any_reading_of_the_evidence_is_safe(fresh_engine, reading):
     standin.configure(**dict([reading.split("=")]))
