@@ -15,6 +15,12 @@ from torch_rknn import npu
 from torch_rknn.compile import summaries
 
 
+@pytest.fixture(autouse=True)
+def forget_graphs():
+    yield
+    torch._dynamo.reset()  # they hold weights in NPU memory
+
+
 class GatedBlock(nn.Module):
     """Compiles to products whose output is their own gate or residual, so none may run twice."""
 

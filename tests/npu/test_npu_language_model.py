@@ -1,18 +1,21 @@
 """A real model says the same on both engines."""
 
+import gc
+
 import pytest
 import torch
 from engines import on_cpu, on_npu
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_rknn
+from torch_rknn import npu
 from torch_rknn.generation import Generator
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
-def test_the_same_tokens_and_logits(scheme):
+def test_the_same_tokens_and_logits(fresh_engine, scheme):
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     model = torch_rknn.swap_linear(AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32), scheme)
     chat = [{"role": "user", "content": "What is the capital of France? Describe it."}]
@@ -36,3 +39,7 @@ def test_the_same_tokens_and_logits(scheme):
 
     tokens = on_cpu(compiled_tokens)
     assert "Paris" in tokenizer.decode(tokens) and on_npu(compiled_tokens) == tokens
+
+    model = generator = None
+    gc.collect()
+    assert npu.report().resident_bytes == 0
