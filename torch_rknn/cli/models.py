@@ -1,5 +1,8 @@
 """The model that a subcommand names, and the options that say how to run it."""
 
+import atexit
+import functools
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -43,6 +46,22 @@ def describe_engines() -> str:
     return f"{npu.describe()}, {torch_rknn.kernel_set()} kernels, {torch.get_num_threads()} threads"
 
 
+@functools.cache
+def _import_transformers() -> Any:
+    """Its modules last as long as the process, and collecting among them took a quarter of a short run."""
+    gc.disable()
+    try:
+        import transformers
+        import transformers.modeling_utils
+    finally:
+        gc.freeze()
+        gc.enable()
+    atexit.register(gc.freeze)
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return transformers
+
+
 class Source:
     """A checkpoint whose configuration has been read, so that a bad request fails before the weights load."""
 
@@ -51,10 +70,7 @@ class Source:
         is_local = path.exists() or name.startswith((".", "/", "~"))
         if is_local and not (path / "config.json").is_file():
             raise ValueError(f"expected a model folder with a config.json, but {path} {_describe(path)}")
-        import transformers
-
-        if not sys.stderr.isatty():
-            transformers.logging.disable_progress_bar()
+        transformers = _import_transformers()
         self.name = name
         try:
             self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
