@@ -1,6 +1,9 @@
 """The replay's operators, on every kernel set, against ATen in float64."""
 
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -174,3 +177,9 @@ def test_cache_write():
         with pytest.raises(RuntimeError, match=f"index {bad} is out of bounds"):
             compiled(cache, torch.tensor([0, bad]), values)
         assert torch.equal(cache, want)
+
+
+def test_a_team_has_no_data_race():
+    build = [sys.executable, Path(__file__).parents[1] / "csrc" / "build.py", "team", "--sanitizer", "thread"]
+    program = subprocess.check_output(build, text=True).strip()
+    assert subprocess.check_output([program], text=True) == "ok\n"

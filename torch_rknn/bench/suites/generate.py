@@ -232,7 +232,8 @@ def _first_token(name: str) -> Iterator[Result]:
 
 
 def _four_layers(name: str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=4)
+    config = transformers.AutoConfig.from_pretrained(name, num_hidden_layers=4)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 def _anonymous_bytes() -> int:
@@ -258,7 +259,7 @@ def _memory(name: str) -> Iterator[Result]:
 
 def _beside_inductor(name: str, rounds: int) -> Iterator[Result]:
     model = torch_rknn.swap_linear(_four_layers(name), "w4a8")
-    ours, peer, case = _compiled(model), copy.copy(model), "the first four layers"
+    ours, peer, case = _compiled(model), copy.copy(model), "four layers"
     peer.compile()
     contenders = {
         "ours": _generating(ours, PROMPT, NEW, cache="static"),
