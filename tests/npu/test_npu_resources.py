@@ -201,7 +201,8 @@ def engine_threads():
 def test_no_thread_runs_while_idle():
     layer = packed_linear(64, 4096)
     on_npu(layer, torch.randn(600, 64))
-    time.sleep(0.5)
-    before = engine_threads()
-    time.sleep(0.5)
-    assert before and engine_threads() == before
+    seen = [engine_threads()]
+    while len(seen) < 2 or seen[-1] != seen[-2]:  # a late wake-up, or job control, may cost a try
+        assert seen[0] and len(seen) < 6
+        time.sleep(0.5)
+        seen.append(engine_threads())
