@@ -1,5 +1,7 @@
 #include "binding/tensors.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -20,6 +22,15 @@ constexpr TypeEntry kTypes[] = {{ScalarType::Float, "float32"},     {ScalarType:
 
 int64_t index_of(ScalarType type) {
   return std::ranges::find(kTypes, type, &TypeEntry::type) - kTypes;
+}
+
+// malloc maps a result this large afresh each time, and huge pages spare it most of its faults.
+void request_huge_pages(const Tensor& tensor, int64_t bytes) {
+  constexpr int64_t kFreshBytes = 32 << 20, kHugePageBytes = 2 << 20;
+  if (bytes < kFreshBytes) return;
+  const int64_t address = reinterpret_cast<intptr_t>(tensor.data_ptr());
+  const int64_t start = round_up(address, kHugePageBytes);
+  madvise(reinterpret_cast<void*>(start), address + bytes - start, MADV_HUGEPAGE);
 }
 
 }  // namespace
@@ -71,7 +82,9 @@ Tensor empty(Sizes sizes, DType dtype) {
       aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), kCodes[int(dtype)],
                                aoti_torch_device_type_cpu(), -1, &handle);
   RKNN_CHECK(error == AOTI_TORCH_SUCCESS, "cannot allocate a result of shape ", to_string(sizes));
-  return Tensor(handle);
+  Tensor tensor(handle);
+  request_huge_pages(tensor, tensor.numel() * size_of(dtype));
+  return tensor;
 }
 
 Tensor dense(const Tensor& tensor) {

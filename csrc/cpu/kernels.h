@@ -72,6 +72,7 @@ struct Kernels {
   Arithmetic integer, floating;
   int64_t panel_bytes;   // the most of one panel
   int64_t stream_bytes;  // the most weights for one call of a direct kernel
+  bool streams_one_row;  // whether one row reads whole native tiles in order, with no prefetch
 
   // Makes the first of kDigits rows of integer sums the fp32 sums of the row that they spell.
   void (*join_digits)(uint32_t* sums, int64_t stride, int64_t columns);

@@ -69,6 +69,7 @@ const Kernels& Kernels::of() {
                    .build_panels_from_columns = panels_from_columns<FloatMath>},
       .panel_bytes = kPanelBytes,
       .stream_bytes = kStreamBytes,
+      .streams_one_row = kStreamsOneRow,
 
       .join_digits = cpu::join_digits,
       .scale_panel = cpu::scale_panel,

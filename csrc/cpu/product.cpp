@@ -47,8 +47,11 @@ Product::Product(const Gemm& gemm, int64_t row, int64_t rows)
       direct && rows_ <= kFewRows ? kernels_->stream_bytes : kernels_->panel_bytes;
   // Panels from columns are built side by side, and few rows do not pay for a trip to L2.
   if (!reader_ && tiles_ == 1) depth_bytes *= 4;
-  const int64_t most = std::max<int64_t>(1, budget / depth_bytes / kGroupK);
   const int64_t groups = std::max<int64_t>(1, k / kGroupK);
+  // Pieces would only break the stream, which costs fp16 a tenth on a Zen 4.
+  const bool uncut = kernels_->streams_one_row && direct && rows_ == 1 &&
+                     gemm.weights.is_packed() && gemm.weights.encoding != Encoding::kStepped4;
+  const int64_t most = uncut ? groups : std::max<int64_t>(1, budget / depth_bytes / kGroupK);
   max_groups_ = ceil_div(groups, ceil_div(groups, most));
 
   stats_ = rows_ * k * input_bytes;

@@ -159,6 +159,9 @@ RKNN_INLINE Block with_usual_tiles(Block block) {
   return block;
 }
 
+// Reading in order, a Zen 5 needs no help with DRAM, and from its caches is 40% faster without.
+constexpr bool kStreamsOneRow = kLanes == 16;
+
 // For native tiles and plain [N, K] weights, read in place: one horizontal sum for each output.
 // Usual tiles take more channels at once, and so read memory more nearly in order: with one row,
 // that is a fifth faster on a Zen 5.
@@ -168,8 +171,7 @@ void dot_tile(const Tile& arguments) {
   constexpr int kShared = kLanes * Math::kPerWord / Math::kPerVector;  // channels in a vector
   constexpr int kVectors = fitting(kBudget, kRows, (kUsual ? kUsualTileN<Stored> : 8) / kShared);
   constexpr int kChannels = kVectors * kShared;
-  // Reading in order, a Zen 5 needs no help with DRAM, and from its caches is 40% faster without.
-  constexpr bool kInOrder = kUsual && kChannels == kUsualTileN<Stored> && kLanes == 16;
+  constexpr bool kInOrder = kUsual && kChannels == kUsualTileN<Stored> && kStreamsOneRow;
   constexpr int kPrefetches =
       kInOrder ? 0 : max<int>(1, kChannels * kGroupK * sizeof(Stored) / 128);
 
