@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -91,7 +91,7 @@ def _int8(product: Product) -> Iterator[Result]:
         calls["torch"] = partial(torch._int_mm, a, b)
         if product.m >= 128:
             calls["packed"] = partial(ops.matmul, a, place(ops.pack_b(b)))
-    seconds = race(calls)
+    seconds = race(calls, rounds=15)  # near the peak, the margins are a few percent
     yield product.compared("int8 matmul", "torch._int_mm", seconds["ours"], seconds["torch"], 1)
     if "packed" in seconds:
         yield product.compared("int8 matmul", "our packed B", seconds["ours"], seconds["packed"], 0.8)
@@ -102,9 +102,11 @@ def _qmatmul(product: Product) -> Iterator[Result]:
 
     from torch_rknn.bench.onnx_runtime import Graph
 
-    if product.batch or product.transposed:  # a packed B is one matrix, with one layout
+    if product.transposed and not product.batch:  # both sides pack B, and ONNX Runtime has no strided A
         return
+    product = replace(product, transposed="")
     a, b = product.operands(torch.uint8, torch.int8)
+    b = b[(0,) * len(product.batch)]  # a packed B is one matrix, which the batch shares
     one, zero_point = torch.tensor(1.0), torch.tensor(120, dtype=torch.uint8)
     scale = (torch.rand(product.n) + 1) / (300 * product.k**0.5)
     b_zero_point = torch.zeros(product.n, dtype=torch.int8)
@@ -116,7 +118,7 @@ def _qmatmul(product: Product) -> Iterator[Result]:
     exact = ((a.double() - zero_point) @ b.double()).float() * scale
     if not torch.equal(call(), (exact.round() + zero_point).clamp(0, 255).byte()):
         raise RuntimeError(f"qmatmul is not exact at {product}")
-    ours, theirs = race({0: call, 1: graph.bind(a=a.numpy())}).values()
+    ours, theirs = race({0: call, 1: graph.bind(a=a.numpy())}, rounds=15).values()
     yield product.compared("qmatmul, packed B", "ONNX Runtime QLinearMatMul", ours, theirs, 0.9)
 
 
