@@ -136,12 +136,13 @@ def _conversions(rows: int, columns: int) -> Iterator[tuple[str, str, Callable[.
         yield "layout conversion", f"to_native {name}", to_native, t
         yield "layout conversion", f"from_native {name}", partial(layout.from_native, role=role), to_native(t)
     groups = torch.rand(rows, math.ceil(columns / 32)) + 0.01
-    for name, real, keywords in [
+    cases: list[tuple[str, Tensor, dict[str, object]]] = [
         ("fp32 int8 tensor", half.float(), dict(scale=torch.tensor(0.03), zero_point=torch.tensor(3))),
         ("fp32 int8 channel", half.float(), dict(scale=torch.rand(columns) + 0.01)),
         ("fp16 int8 row", half, dict(scale=torch.rand(rows) + 0.01, axis=0)),
         ("fp32 int4 group", half.float(), dict(scale=groups, group_size=32, bits=4)),
-    ]:
+    ]
+    for name, real, keywords in cases:
         quantize = partial(ops.quantize, **keywords)
         dequantize = partial(ops.dequantize, dtype=real.dtype, **keywords)
         yield "quantization", f"quantize {name}", quantize, real
