@@ -34,6 +34,8 @@ def save_chart(document: Mapping[str, Any], path: Path) -> bool:
         axes.barh(places, [row["mean"] - 1 for row in rows], left=1, color=colours)
         axes.secondary_yaxis("right").set_yticks(places, [f"{row['mean']:.2f}x" for row in rows], size=8)
         axes.scatter([row["target"] for row in rows], places, marker="|", color="black", zorder=2)
+        worst = [row["worst"] if row["every_case"] else None for row in rows]
+        axes.scatter(worst, places, s=8, color="black", zorder=2)
         axes.set_yticks(places, [f"{row['group']} / {row['peer']}" for row in rows], size=8)
         axes.set(title=name, ylim=(len(rows), -1))
         axes.axvline(1, color="grey", linewidth=0.8)
@@ -41,7 +43,10 @@ def save_chart(document: Mapping[str, Any], path: Path) -> bool:
         axes.margins(x=0.03)
     axes.set_xscale("log", base=2)
     axes.xaxis.set(major_formatter="{x:g}x", minor_formatter=NullFormatter())
-    axes.set_xlabel("our speed over the peer's; a tick marks the target, orange a miss")
+    axes.set_xlabel(
+        "Our speed over the peer's (geometric mean). Tick: the target. Orange: missed.\n"
+        "Dot: the worst case, where the target binds each."
+    )
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)
     return True
