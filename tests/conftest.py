@@ -1,3 +1,5 @@
+import logging
+
 import hypothesis
 import pytest
 import torch
@@ -10,6 +12,8 @@ collect_ignore = ["arm"]  # `make test-arm` names its file
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# pytest listens to each logger that does not propagate, and for a listener Dynamo describes all that it does.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)

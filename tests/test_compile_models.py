@@ -27,7 +27,8 @@ def compiled_copy(model, **settings):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_architecture(name):
-    model = packed(name)
+    # With SDPA, transformers makes this encoder causal unless it is compiled, by whatever backend.
+    model = packed(name, **({"attn_implementation": "eager"} if name == "phi4_multimodal_vision" else {}))
     assert relative_error(run(compiled_copy(model), name), run(model, name)) < 1e-3
     assert any(summary.replays for summary in summaries)
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import statistics
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from torch_rknn.bench.limits import dram_limit
 from torch_rknn.bench.llama_cpp import Times
 from torch_rknn.compile import backend
 from torch_rknn.generation import Generator
+from torch_rknn.swap import release_free_memory
 
 PARTS = ("llama_cpp", "eager", "shapes", "encoders", "first_token", "memory", "inductor")
 
@@ -237,6 +239,8 @@ def _four_layers(name: str) -> Any:
 
 
 def _anonymous_bytes() -> int:
+    gc.collect()
+    release_free_memory()  # or a freed cache may count
     return 1024 * int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
 
 
