@@ -195,6 +195,7 @@ def test_bad_requests_get_one_line(folder, packed, text_file, tmp_path):
         (["generate", folder, "Hi", "--raw", "--system", "Be brief"], "--system"),
         (["convert", packed, out], "already packed"),
         (["convert", folder, out, "--no-calibrate", "--error-feedback"], "--no-calibrate"),
+        (["convert", t5, out, "--text", text_file], "cannot run on --text alone"),
         (["eval", packed, "--text", text_file], "--original"),
         (["eval", packed, "--text", text_file, "--original", t5], "was not made from"),
         (["eval", folder, "--text", tmp_path / "absent.txt"], "absent.txt"),

@@ -44,8 +44,8 @@ def convert(
     models.set_up_cores(threads)
     source = models.Source(name)
     source.require_float()
-    preprocessor = _preprocessor(source)
     calibration = source.samples(text, tokens) if text else calibrate
+    preprocessor = _preprocessor(source)
     with new_folder(out) as folder:
         model = source.load_packed(
             scheme, calibration=calibration, error_feedback=error_feedback, exclude=exclude

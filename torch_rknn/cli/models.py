@@ -115,6 +115,11 @@ class Source:
 
     def samples(self, path: Path, tokens: int) -> list[dict[str, torch.Tensor]]:
         """The first `tokens` tokens of a text file, in runs that fit the model."""
+        if (
+            self.config.is_encoder_decoder
+            or getattr(self._class, "main_input_name", "input_ids") != "input_ids"
+        ):
+            raise ValueError(f"a {self._class.__name__} cannot run on --text alone: calibrate it from Python")
         text = read_text(path.open("rb"), str(path), tokens * CHARACTERS_PER_TOKEN)
         (whole,) = text_samples(self.tokenizer(), text, 1, tokens)
         return [{"input_ids": run} for run in whole["input_ids"].split(min(_SAMPLE_TOKENS, self.context), 1)]
