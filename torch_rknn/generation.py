@@ -52,7 +52,7 @@ class _Snapshot:
 
     def __init__(self, model: torch.nn.Module) -> None:
         modules = list(model.modules())
-        tables = [table for m in modules for table in (vars(m), m._modules, m._parameters, m._buffers)]
+        tables: list[Any] = [x for m in modules for x in (vars(m), m._modules, m._parameters, m._buffers)]
         self._objects = [*map(type, modules), *itertools.chain.from_iterable(map(dict.values, tables))]
         tensors = [x for table in tables[2::4] + tables[3::4] for x in table.values() if x is not None]
         self._layouts = [(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in tensors]

@@ -16,6 +16,8 @@ class _Layer(StaticLayer):
     """Keeps every position, even under a sliding window: there the mask hides the old ones."""
 
     is_initialized = True
+    keys: Tensor
+    values: Tensor
 
     def __init__(self, filled: Tensor, keys: Tensor, values: Tensor) -> None:
         self._filled, self.keys, self.values = filled, keys, values
@@ -45,7 +47,7 @@ def cache_over(filled: Tensor, tensors: Sequence[Tensor]) -> Cache:
 class Memory:
     """Each layer's keys and values for one sequence, as [1, heads, capacity, width]."""
 
-    def __init__(self, like: Cache) -> None:
+    def __init__(self, like: Any) -> None:
         """`like` is a cache that the model has filled, and that `can_replace` accepts."""
         self.tensors = [tensor[:, :, :0] for layer in like.layers for tensor in (layer.keys, layer.values)]
         self.capacity = 0

@@ -26,7 +26,7 @@ from torch_rknn.compile.assembly import Assembly
 from torch_rknn.compile.lowering import CHANGES_METADATA, VIEWS
 from torch_rknn.compile.partition import Partition
 
-_OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
+_OPERATORS: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 
 
 class Untraceable(Exception):
@@ -156,7 +156,7 @@ class _Recorder(TorchFunctionMode):
 @contextmanager
 def _unchanged(model: torch.nn.Module) -> Iterator[None]:
     """A module that stores a tensor as it runs has state, and must not be left holding a stand-in."""
-    tables = [table for m in model.modules() for table in (vars(m), m._parameters, m._buffers)]
+    tables: list[Any] = [table for m in model.modules() for table in (vars(m), m._parameters, m._buffers)]
     before = [dict(table) for table in tables]
     try:
         yield
