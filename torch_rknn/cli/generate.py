@@ -73,7 +73,7 @@ def _sampling(config: Any, given: dict[str, Any]) -> Sampling:
     """The user's settings over the model's. To set a top-k or top-p is to ask for sampling."""
     if not (config.do_sample or given.keys() - {"seed"}):
         return Sampling()
-    defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' own
+    defaults: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' own
     own = {name: value for name in defaults if (value := getattr(config, name)) is not None}
     return Sampling(**(defaults | own | given))
 
