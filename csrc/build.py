@@ -78,7 +78,7 @@ class Build:
         torch_dir = (self.torch_dir or installed_torch()).resolve()
         flags = f"{COMMON_FLAGS} {SANITIZER_FLAGS[self.sanitizer]} {'-Werror' if self.werror else ''}"
         text = io.StringIO()
-        writer = ninja.Writer(text)
+        writer = ninja.Writer(text)  # type: ignore[arg-type]  # its annotation says str
         writer.rule(
             "compile",
             f"{self.compiler} {flags} -I{shlex.quote(str(CSRC))} $extra -MMD -MF $out.d -c $in -o $out",
@@ -89,7 +89,7 @@ class Build:
 
         def compiled(source: Path, extra: str = "", variant: str = "") -> str:
             name = f"{source.relative_to(ROOT)}{variant}.o"
-            writer.build(name, "compile", str(source), variables={"extra": extra})
+            writer.build([name], "compile", [str(source)], variables={"extra": extra})
             return name
 
         sources = sorted(CSRC.rglob("*.cpp"))
@@ -109,10 +109,13 @@ class Build:
         stable_abi += " -ftree-vectorize"  # for the loops over a product's scales and zero points
         libraries = f"-shared -L{shlex.quote(str(torch_dir / 'lib'))} -ltorch_cpu"
         writer.build(
-            "_C.so", "link", [compiled(s, stable_abi) for s in binding] + core, variables={"extra": libraries}
+            ["_C.so"],
+            "link",
+            [compiled(s, stable_abi) for s in binding] + core,
+            variables={"extra": libraries},
         )
         for program in sorted(ROOT.glob("tests/native/*.cpp")):
-            writer.build(program.stem, "link", [compiled(program), *core])
+            writer.build([program.stem], "link", [compiled(program), *core])
         return text.getvalue()
 
 

@@ -15,7 +15,6 @@ from torch_rknn.bench import Comparison, Figure, Options, Result, Skipped, race,
 from torch_rknn.bench.limits import Limit, arithmetic_limit, dram_limit
 from torch_rknn.bench.suites import _linear_peers as peers
 from torch_rknn.bench.suites._linear_peers import Contender
-from torch_rknn.schemes import find_scheme
 
 PARTS = ("peers", "sweep", "call", "swap")
 ON_EACH_ENGINE = True
