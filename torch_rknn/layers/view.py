@@ -80,7 +80,13 @@ class PackedWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            # Dynamo fails to guard a subclass that has a base, and ours need none: they share the blob.
+            if not torch.compiler.is_compiling() and isinstance(result, cls) and result._base is not None:
+                return cls(
+                    result.blob, result.form, result.shape, result.stride(), int(result.storage_offset())
+                )
+            return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
