@@ -119,17 +119,6 @@ const T* padded_row(const Gemm& gemm, int64_t row, T fill, Scratch& spare) {
   return copy;
 }
 
-// Magnitudes order as their bits do, and NaN comes last.
-float largest_magnitude(const float* values, int64_t count) {
-  I32 largest[2] = {};
-  for (int64_t i = 0; i < count; i += 2 * kLanes) {
-    unroll<2>([&](auto j) RKNN_INLINE_LAMBDA {
-      largest[j] = max(largest[j], load<I32>(values + i + j * kLanes) & 0x7fffffff);
-    });
-  }
-  return __builtin_bit_cast(float, reduce_max(max(largest[0], largest[1])));
-}
-
 // Fills `values` with the row, balanced and rotated.
 template <class T>
 void transform(const T* input, Prologue prologue, float* values, int64_t count) {

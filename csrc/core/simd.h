@@ -138,6 +138,17 @@ RKNN_INLINE auto reduce_max(V value) {
   return reduce(value, [](V a, V b) RKNN_INLINE_LAMBDA { return max(a, b); });
 }
 
+// Magnitudes order as their bits do, and NaN comes last. `count` is a multiple of 32.
+inline float largest_magnitude(const float* values, int64_t count) {
+  I32 largest[2] = {};
+  for (int64_t i = 0; i < count; i += 2 * kLanes) {
+    unroll<2>([&](auto j) RKNN_INLINE_LAMBDA {
+      largest[j] = max(largest[j], load<I32>(values + i + j * kLanes) & 0x7fffffff);
+    });
+  }
+  return __builtin_bit_cast(float, reduce_max(max(largest[0], largest[1])));
+}
+
 // a * b + c, fused where the set can: not for results that must match across CPUs.
 RKNN_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
 #if RKNN_AVX512 || RKNN_AVX2

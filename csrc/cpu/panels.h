@@ -2,28 +2,11 @@
 #pragma once
 
 #include "core/bytes.h"
+#include "core/transpose.h"
 #include "cpu/tiles.h"
 
 namespace rknn::cpu {
 namespace {
-
-// From [kLanes channels][kCount words] to [kCount words][kLanes channels], or with kBack, back.
-template <bool kBack = false, int kCount, class V>
-RKNN_INLINE void transpose(V (&vectors)[kCount]) {
-  unroll<std::countr_zero(unsigned(kCount))>([&](auto) RKNN_INLINE_LAMBDA {
-    V next[kCount];
-    unroll<kCount / 2>([&](auto i) RKNN_INLINE_LAMBDA {
-      if constexpr (kBack) {
-        next[2 * i] = zip<0>(vectors[i], vectors[i + kCount / 2]);
-        next[2 * i + 1] = zip<1>(vectors[i], vectors[i + kCount / 2]);
-      } else {
-        next[i] = unzip<0>(vectors[2 * i], vectors[2 * i + 1]);
-        next[i + kCount / 2] = unzip<1>(vectors[2 * i], vectors[2 * i + 1]);
-      }
-    });
-    unroll<kCount>([&](auto i) RKNN_INLINE_LAMBDA { vectors[i] = next[i]; });
-  });
-}
 
 template <class Math>
 RKNN_INLINE void store_words(void* panel, int64_t depth, int channel, typename Math::Sum words) {

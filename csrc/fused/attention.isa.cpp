@@ -5,6 +5,7 @@
 
 #include "core/functions.h"
 #include "core/scratch.h"
+#include "core/transpose.h"
 #include "fused/kernels.h"
 #include "fused/lines.h"
 
@@ -103,19 +104,6 @@ RKNN_INLINE void with_vectors(int64_t count, Body body) {
   unroll<kBlockVectors>([&](auto index) RKNN_INLINE_LAMBDA {
     if (count == index + 1) body(std::integral_constant<int, index + 1>{});
   });
-}
-
-// Transposes kLanes x kLanes floats, by swapping ever smaller off-diagonal blocks.
-template <int kSize = kLanes / 2>
-RKNN_INLINE void transpose(F32 (&rows)[kLanes]) {
-  unroll<kLanes>([&](auto r) RKNN_INLINE_LAMBDA {
-    if constexpr (!(r & kSize)) {
-      const F32 a = rows[r], b = rows[r + kSize];
-      rows[r] = shuffle<[](int i) { return i & kSize ? i - kSize + kLanes : i; }>(a, b);
-      rows[r + kSize] = shuffle<[](int i) { return i & kSize ? i + kLanes : i + kSize; }>(a, b);
-    }
-  });
-  if constexpr (kSize > 1) transpose<kSize / 2>(rows);
 }
 
 // Calls put(column, v, lanes) for each column below `width`, where `lanes` holds that column of

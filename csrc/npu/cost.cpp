@@ -34,7 +34,8 @@ double overlapped(double a, double b) { return std::max(a, b) + std::min(a, b) /
 
 double Estimate::npu() const {
   // The caches of one tile are seen to while another runs.
-  const auto [less, more] = std::minmax({runs + arithmetic, caches});
+  const double busy = runs + arithmetic;
+  const double less = std::min(busy, caches), more = std::max(busy, caches);
   return stages + overlapped(more + less / tiles_per_core, staging);
 }
 

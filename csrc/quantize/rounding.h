@@ -8,8 +8,6 @@
 namespace rknn {
 namespace {
 
-RKNN_INLINE F32 magnitude(F32 value) { return F32(U32(value) & 0x7fffffff); }
-
 RKNN_INLINE F32 round_within(F32 value, float low, float high) {
   return to_float(round_to_int(min(max(value, splat(low)), splat(high))));
 }

@@ -3,6 +3,7 @@
 #include "core/rows.h"
 #include "core/simd.h"
 #include "core/stages.h"
+#include "core/transpose.h"
 #include "quantize/rounding.h"
 
 namespace rknn {
@@ -60,32 +61,11 @@ void add_energies(const FloatWeights& source, int64_t first, double* energies, f
   }
 }
 
-float largest_magnitude(const float* row, int64_t count) {
-  F32 largest[2] = {};
-  for (int64_t k = 0; k < count; k += 2 * kLanes) {
-    unroll<2>([&](int i) RKNN_INLINE_LAMBDA {
-      largest[i] = max(largest[i], magnitude(load<F32>(row + k + i * kLanes)));
-    });
-  }
-  return reduce_max(max(largest[0], largest[1]));
-}
-
 // The power of two that divides `largest` into [2^14, 2^15), as far as a normal float can. There
 // fp16 keeps the most bits, and a rotation can neither overflow nor underflow.
 float binary_scale(float largest) {
   const uint32_t bits = uint32_t(max(load<int32_t>(&largest) >> 23, 15) - 14) << 23;
   return load<float>(&bits);
-}
-
-RKNN_INLINE void transpose(F32 (&square)[kLanes]) {
-  unroll<__builtin_ctz(kLanes)>([&](int) RKNN_INLINE_LAMBDA {
-    F32 zipped[kLanes];
-    unroll<kLanes / 2>([&](int i) RKNN_INLINE_LAMBDA {
-      zipped[2 * i] = zip<0>(square[i], square[i + kLanes / 2]);
-      zipped[2 * i + 1] = zip<1>(square[i], square[i + kLanes / 2]);
-    });
-    unroll<kLanes>([&](int i) RKNN_INLINE_LAMBDA { square[i] = zipped[i]; });
-  });
 }
 
 void store_halves(const float* rows, int64_t first, const Packed& target, Half* halves) {
