@@ -28,7 +28,7 @@ class Watching:
     def __init__(self):
         self.logits = []
 
-    def pick(self, logits, random):
+    def pick(self, logits, random, text):
         self.logits.append(torch.tensor(logits))
         return int(logits.argmax())
 
@@ -178,6 +178,15 @@ def test_bad_requests_are_named():
     assert_follows_model(generator, [4, 5])
     with pytest.raises(RuntimeError, match="abandoned"):
         next(abandoned)
+
+
+def test_the_repetition_penalty_is_that_of_generate():
+    model, prompt = packed(), list(range(3, 200, 2))
+    generator = Generator(model, compile=False)
+    settings = {"do_sample": False, "max_new_tokens": 24, "eos_token_id": None, "repetition_penalty": 1.5}
+    want = model.generate(torch.tensor([prompt]), **settings)[0, len(prompt) :].tolist()
+    assert list(generator.stream(prompt, 24, Sampling(repetition_penalty=1.5), ())) == want
+    assert list(generator.stream(prompt, 24, stop=())) != want
 
 
 def test_a_seed_repeats_a_sample():

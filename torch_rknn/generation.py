@@ -159,7 +159,7 @@ class Generator:
             compiling, start = rates.compile_seconds, time.perf_counter()
             with torch.no_grad():
                 logits = self._prefill(prompt) if token is None else self._advance([token])
-            is_first, token = token is None, sampling.pick(logits.numpy(), random)
+            is_first, token = token is None, sampling.pick(logits.numpy(), random, self._seen)
             seconds = time.perf_counter() - start - (rates.compile_seconds - compiling)
             if is_first:
                 rates.prefill_seconds = seconds

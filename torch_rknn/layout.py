@@ -9,9 +9,7 @@ from torch import Tensor
 from torch_rknn import _fakes  # noqa: F401  (the operators below must trace)
 from torch_rknn._native import control
 
-# The values of `ac_layout`, which are librknnrt's.
-NORMAL = 0
-NATIVE = 1
+NATIVE = 1  # for `ac_layout`, as in librknnrt
 
 
 class Tile(NamedTuple):

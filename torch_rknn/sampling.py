@@ -1,5 +1,6 @@
 """Picks the next token from a row of logits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,12 +8,16 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Sampling:
-    """A temperature of zero is greedy. `top_k` (0 for all) narrows the choice first, and then `top_p`."""
+    """A temperature of zero is greedy. `top_k` (0 for all) narrows the choice first, and then `top_p`.
+
+    Before either, `repetition_penalty` lowers the logit of each token that the text already holds.
+    """
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     seed: int | None = None
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         if not self.temperature >= 0:
@@ -21,8 +26,13 @@ class Sampling:
             raise ValueError(f"expected a top_k of at least 0, got {self.top_k}")
         if not 0 < self.top_p <= 1:
             raise ValueError(f"expected a top_p above 0 and at most 1, got {self.top_p}")
+        if not self.repetition_penalty > 0:
+            raise ValueError(f"expected a repetition_penalty above 0, got {self.repetition_penalty}")
 
-    def pick(self, logits: np.ndarray, random: np.random.Generator) -> int:
+    def pick(self, logits: np.ndarray, random: np.random.Generator, text: Sequence[int] = ()) -> int:
+        if self.repetition_penalty != 1:
+            held, logits = np.array(text, np.int64), logits.copy()
+            logits[held] *= np.where(logits[held] < 0, self.repetition_penalty, 1 / self.repetition_penalty)
         # NumPy, as torch's argmax, topk and sort each cost a good share of a small model's token.
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):

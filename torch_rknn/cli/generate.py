@@ -71,11 +71,12 @@ class _Speaker:
 
 def _sampling(config: Any, given: dict[str, Any]) -> Sampling:
     """The user's settings over the model's. To set a top-k or top-p is to ask for sampling."""
+    penalty = config.repetition_penalty or 1.0
     if not (config.do_sample or given.keys() - {"seed"}):
-        return Sampling()
+        return Sampling(repetition_penalty=penalty)
     defaults: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' own
     own = {name: value for name in defaults if (value := getattr(config, name)) is not None}
-    return Sampling(**(defaults | own | given))
+    return Sampling(**(defaults | own | given), repetition_penalty=penalty)
 
 
 def _chat(conversation: Conversation, speaker: _Speaker, max_new_tokens: int) -> None:
