@@ -5,10 +5,12 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 # One call of the model: its only argument, its positional arguments, or its keyword arguments.
 Sample = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
@@ -123,12 +125,17 @@ def _write_passages(model: Any, vocabulary: int, length: int, batches: int) -> T
     own_settings = model.generation_config
     # No top-k, as varied text calibrates better than likely text.
     model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=length - 1)
+    bar = tqdm(desc="Writing calibration text", total=batches * length, disable=None, leave=False, delay=0.5)
+    steps = SimpleNamespace(put=lambda _: bar.update(), end=lambda: None)
     try:
-        with evaluating(model), torch.random.fork_rng(devices=[]):
+        with bar, evaluating(model), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             starts = torch.randint(vocabulary, (batches, _PASSAGES_PER_BATCH, 1))
             return torch.cat(
-                [model.generate(first, attention_mask=torch.ones_like(first)) for first in starts]
+                [
+                    model.generate(first, attention_mask=torch.ones_like(first), streamer=steps)
+                    for first in starts
+                ]
             )
     finally:
         model.generation_config = own_settings
