@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_rknn.compile.assembly import Assembly, Summary
-from torch_rknn.compile.lowering import CHANGES_METADATA
+from torch_rknn.compile.lowering import changes_metadata
 from torch_rknn.compile.partition import Partition
 from torch_rknn.compile.weights import refresh
 from torch_rknn.schemes import find_scheme
@@ -56,7 +56,7 @@ def _is_subclass(value: Any) -> bool:
 
 def _changes_metadata(node: Node) -> bool:
     name = getattr(node.target, "__name__", node.target)
-    return node.op.startswith("call") and (name in CHANGES_METADATA or node.kwargs.get("out") is not None)
+    return node.op.startswith("call") and changes_metadata(name, node.kwargs)
 
 
 def _warn_of_gradients(weights: Sequence[torch.Tensor]) -> None:

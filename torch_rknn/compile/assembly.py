@@ -174,9 +174,7 @@ class Assembly:
             return self._empty((self._size(arena_bytes),), (1,), torch.int8)
         if buffer.packing:
             return self._call(buffer.packing.of, self._value(node))
-        if (
-            node not in self._emitted and node not in self._fixed
-        ):  # a result of this replay, new on every call
+        if node not in self._emitted and node not in self._fixed:  # a result, new on every call
             fake = example_of(node)
             self._emitted[node] = self._empty(
                 self._sizes_of(fake.shape), self._sizes_of(fake.stride()), fake.dtype

@@ -6,7 +6,7 @@ whatever the kernels cannot do exactly, and the call is then left to ATen.
 
 import inspect
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,9 +26,8 @@ VIEWS = COPIES | {"view", "view_as", "expand", "expand_as", "transpose", "permut
 VIEWS |= {"getitem", "getattr", "select", "narrow", "squeeze", "unsqueeze", "unflatten", "detach"}
 VIEWS |= {"split", "chunk", "unbind", "dropout"}
 FACTORIES = {"tensor", "zeros", "ones", "full", "empty"}
-# After one of these, the example value of an earlier node no longer describes it.
-CHANGES_METADATA = {"set_", "resize_", "resize_as_", "as_strided_", "t_", "transpose_", "swapaxes_"}
-CHANGES_METADATA |= {"swapdims_", "squeeze_", "unsqueeze_", "requires_grad_", "detach_", "_make_dual"}
+_CHANGES_METADATA = {"set_", "resize_", "resize_as_", "as_strided_", "t_", "transpose_", "swapaxes_"}
+_CHANGES_METADATA |= {"swapdims_", "squeeze_", "unsqueeze_", "requires_grad_", "detach_", "_make_dual"}
 
 _UNARY = {
     name: Function[name.upper()] for name in ["neg", "square", "rsqrt", "sigmoid", "tanh", "sin", "cos"]
@@ -50,6 +49,11 @@ _NAMES |= {getattr: "getattr", operator.truediv: "div", torch.concat: "cat"}
 _NAMES |= {operator.iadd: "add_", operator.isub: "sub_", operator.imul: "mul_", operator.itruediv: "div_"}
 _LINEAR = torch.ops.rknn.linear
 _NAMES |= dict.fromkeys([_LINEAR, _LINEAR.default, _LINEAR.no_grad], "packed_linear")
+
+
+def changes_metadata(name: object, kwargs: Mapping[str, Any]) -> bool:
+    """After such a call, the example value of an earlier node no longer describes it."""
+    return name in _CHANGES_METADATA or kwargs.get("out") is not None
 
 
 def name_of(node: Node) -> str | None:

@@ -23,7 +23,7 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from torch_rknn.compile.assembly import Assembly
-from torch_rknn.compile.lowering import CHANGES_METADATA, VIEWS
+from torch_rknn.compile.lowering import VIEWS, changes_metadata
 from torch_rknn.compile.partition import Partition
 
 _OPERATORS: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
@@ -131,7 +131,7 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        if name in CHANGES_METADATA or name == "__set__" or kwargs.get("out") is not None:
+        if changes_metadata(name, kwargs) or name == "__set__":
             raise Untraceable(f"it calls {name}, which changes a tensor's layout")
         if func is torch._C._set_grad_enabled:
             return func(*args)
